@@ -1,0 +1,57 @@
+// Package settings holds everything that tunes a cacher.
+//
+// It is internal so that cacher.Option stays closed to users, while this module's tests can
+// shorten the intervals that have no public option.
+package settings
+
+import (
+	"time"
+
+	"go.etcd.io/etcd/client/v3/kubernetes"
+)
+
+// Settings is what the options of one cacher.Wrap or cacher.Decorator call add up to.
+type Settings struct {
+	// These have public options, which document them.
+	MemoryBudget      int64
+	MaxWatchers       int
+	MaxFallbackScans  int
+	BackfillRevisions int64
+	AuditInterval     time.Duration
+
+	// HistoryWindow and HistoryMaxEvents, unless zero, replace the storage configuration's
+	// values, free of its lower bounds.
+	HistoryWindow    time.Duration
+	HistoryMaxEvents int
+	// HistoryMinEvents is how many events outlive the history window.
+	HistoryMinEvents int
+	// FormIdle is how long an unused decoded object or wire frame is kept.
+	FormIdle time.Duration
+	// BookmarkInterval is the time between a watcher's periodic bookmarks.
+	BookmarkInterval time.Duration
+	// Heartbeat is how often an idle cache catches up with etcd's revision.
+	Heartbeat time.Duration
+	// FreshnessTimeout is how long a read waits for the cache to reach a revision.
+	FreshnessTimeout time.Duration
+	// ReadyGrace is how long after the start of a fill requests wait for it before they get 429.
+	ReadyGrace time.Duration
+	// OnConnect sees each etcd client before its first use.
+	OnConnect func(*kubernetes.Client)
+}
+
+// Default returns the settings in force when no option is given.
+func Default() Settings {
+	return Settings{
+		MemoryBudget:      defaultMemoryBudget(),
+		MaxWatchers:       100_000,
+		MaxFallbackScans:  4,
+		BackfillRevisions: 65_536,
+		AuditInterval:     5 * time.Minute,
+		HistoryMinEvents:  100,
+		FormIdle:          30 * time.Second,
+		BookmarkInterval:  time.Minute,
+		Heartbeat:         5 * time.Second,
+		FreshnessTimeout:  3 * time.Second,
+		ReadyGrace:        time.Second,
+	}
+}

@@ -1,0 +1,247 @@
+package compact
+
+import (
+	"encoding/binary"
+	"reflect"
+	"sync"
+	"time"
+	"unique"
+	"unsafe"
+
+	"k8s.io/apimachinery/pkg/api/resource"
+)
+
+const (
+	// maxDepth is far beyond any real object. It is what ends a cycle.
+	maxDepth = 1000
+	// maxPooledBuffer keeps one huge object from pinning its scratch space.
+	maxPooledBuffer = 256 << 10
+)
+
+// encoder writes one payload. Each method has a namesake in decoder.
+type encoder struct {
+	strings *interner
+	owner   uint64
+	local   *time.Location
+
+	buf      []byte
+	squeezed []byte            // scratch space for compression
+	quantity resource.Quantity // an addressable copy of a map element
+	depth    int
+	refused  bool // the object cannot be expressed; buf is void
+
+	heap         int // bytes that decoding will allocate
+	literals     int // bytes of buf that are literals
+	literalBytes int // the part of heap that is copies of literal []byte
+}
+
+var encoders = sync.Pool{New: func() any { return new(encoder) }}
+
+func newEncoder() *encoder {
+	return encoders.Get().(*encoder)
+}
+
+func (e *encoder) release() {
+	if max(cap(e.buf), cap(e.squeezed)) <= maxPooledBuffer {
+		*e = encoder{buf: e.buf[:0], squeezed: e.squeezed}
+		encoders.Put(e)
+	}
+}
+
+// descend reports whether to go one level deeper. If so, the caller must
+// decrement depth afterwards.
+func (e *encoder) descend() bool {
+	if e.refused || e.depth == maxDepth {
+		e.refused = true
+		return false
+	}
+	e.depth++
+	return true
+}
+
+func (e *encoder) uint(n uint64) {
+	e.buf = binary.AppendUvarint(e.buf, n)
+}
+
+func (e *encoder) int(n int) {
+	e.uint(uint64(n))
+}
+
+// value writes the non-zero fields of the value at base, each after its
+// distance from the previous one. A zero ends the list, unless the plan's last
+// field has done so.
+func (e *encoder) value(p *plan, base unsafe.Pointer) {
+	if !e.descend() {
+		return
+	}
+	last := -1
+	fields := p.fields
+	for i := range fields {
+		f := &fields[i]
+		if f.isZero(base) {
+			continue
+		}
+		e.int(i - last)
+		last = i
+		e.field(f, unsafe.Add(base, f.offset))
+	}
+	if last != len(fields)-1 {
+		e.int(0)
+	}
+	e.depth--
+}
+
+func (f *field) isZero(base unsafe.Pointer) bool {
+	at := unsafe.Add(base, f.probe)
+	switch {
+	case f.op >= opString:
+		return *(*uintptr)(at) == 0
+	case f.op == op8:
+		return *(*uint8)(at) == 0
+	case f.op == op32:
+		return *(*uint32)(at) == 0
+	case f.op == op64:
+		return *(*uint64)(at) == 0
+	}
+	return false // too rare to be worth a test; written even when zero
+}
+
+func (e *encoder) field(f *field, at unsafe.Pointer) {
+	switch f.op {
+	case op8:
+		e.uint(uint64(*(*uint8)(at)))
+	case op16:
+		e.uint(uint64(*(*uint16)(at)))
+	case op32:
+		e.uint(uint64(*(*uint32)(at)))
+	case op64:
+		e.uint(*(*uint64)(at))
+	case opArray:
+		e.elements(f.elem, at, f.typ.Len())
+	case opString:
+		e.string(*(*string)(at))
+	case opBytes:
+		e.bytes(*(*[]byte)(at))
+	case opStrings:
+		list := *(*[]string)(at)
+		e.int(len(list))
+		e.heap += allocSize(len(list) * stringSize)
+		for _, s := range list {
+			e.string(s)
+		}
+	case opHandle:
+		e.handle(*(*unique.Handle[string])(at))
+	case opLocation:
+		// A time in UTC has a nil location, so only Local is left to express.
+		if *(**time.Location)(at) != e.local {
+			e.refused = true
+		}
+	case opPointer:
+		e.heap += allocSize(f.elem.size)
+		e.value(f.elem, *(*unsafe.Pointer)(at))
+	case opSlice:
+		list := (*sliceHeader)(at)
+		e.int(list.len)
+		e.heap += allocSize(list.len * f.elem.size)
+		e.elements(f.elem, list.data, list.len)
+	case opMap:
+		e.reflectMap(f, at)
+	case opStringMap:
+		m := *(*map[string]string)(at)
+		e.mapLen(len(m), 2*stringSize)
+		for k, v := range m {
+			e.string(k)
+			e.string(v)
+		}
+	case opBytesMap:
+		e.bytesMap(*(*map[string][]byte)(at))
+	case opQuantityMap:
+		m := *(*map[string]resource.Quantity)(at)
+		e.mapLen(len(m), stringSize+f.elem.size)
+		for k, v := range m {
+			e.string(k)
+			e.quantity = v
+			e.value(f.elem, unsafe.Pointer(&e.quantity))
+		}
+	case opJSONObject:
+		m := *(*map[string]any)(at)
+		e.int(len(m))
+		e.jsonMembers(m)
+	case opJSONValue:
+		e.jsonValue(*(*any)(at))
+	case opRefuse, opRefuseAlways:
+		e.refused = true
+	}
+}
+
+func (e *encoder) elements(p *plan, first unsafe.Pointer, n int) {
+	for i := range n {
+		e.value(p, unsafe.Add(first, i*p.size))
+	}
+}
+
+func (e *encoder) mapLen(n, slotSize int) {
+	e.int(n)
+	e.heap += mapSize(n, slotSize)
+}
+
+func (e *encoder) bytesMap(m map[string][]byte) {
+	e.mapLen(len(m), stringSize+sliceSize)
+	for k, v := range m {
+		e.string(k)
+		if v == nil {
+			e.int(0)
+			continue
+		}
+		e.int(1)
+		e.bytes(v)
+	}
+}
+
+func (e *encoder) reflectMap(f *field, at unsafe.Pointer) {
+	m := reflect.NewAt(f.typ, at).Elem()
+	e.mapLen(m.Len(), f.key.size+f.elem.size)
+	key, elem := reflect.New(f.key.typ), reflect.New(f.elem.typ)
+	for it := m.MapRange(); it.Next(); {
+		key.Elem().SetIterKey(it)
+		elem.Elem().SetIterValue(it)
+		e.value(f.key, key.UnsafePointer())
+		e.value(f.elem, elem.UnsafePointer())
+	}
+}
+
+// string writes an odd number for an index into the table, which it returns,
+// or an even one for the length of the literal that follows.
+func (e *encoder) string(s string) (index int, shared bool) {
+	if index, shared = e.strings.lookup(s, e.owner); shared {
+		e.int(index<<1 | 1)
+	} else {
+		e.int(len(s) << 1)
+		e.literal(s)
+	}
+	return index, shared
+}
+
+func (e *encoder) literal(s string) {
+	e.buf = append(e.buf, s...)
+	e.literals += len(s)
+}
+
+func (e *encoder) bytes(b []byte) {
+	size := allocSize(len(b))
+	e.heap += size
+	// The view of b as a string does not outlive the call.
+	if _, shared := e.string(unsafe.String(unsafe.SliceData(b), len(b))); !shared {
+		e.literalBytes += size
+	}
+}
+
+// handle writes the text of h. Only the table keeps handles themselves: one
+// per object would give the collector the work that packing is meant to save.
+func (e *encoder) handle(h unique.Handle[string]) {
+	if index, shared := e.string(h.Value()); shared {
+		e.strings.pin(index, h)
+	} else {
+		e.heap += allocSize(len(h.Value())) + handleOverhead
+	}
+}

@@ -1,0 +1,132 @@
+package compact
+
+import (
+	"hash/maphash"
+	"math"
+	"reflect"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// Packer packs the objects of one resource, which share its string table. It
+// is safe for concurrent use.
+type Packer struct {
+	mu      sync.Mutex // guards the fields below
+	strings interner
+	origins map[reflect.Type]*origin // for the current table
+}
+
+// NewPacker returns a Packer that allocates nothing more until it is used.
+func NewPacker() *Packer {
+	return &Packer{}
+}
+
+// Pack returns the compact form of obj, which the caller must not touch again.
+// owner is the object's storage key: strings are shared only between different
+// owners, so that updates of one object do not fill the table.
+func (p *Packer) Pack(owner string, obj runtime.Object) Packed {
+	root := reflect.ValueOf(obj)
+	if root.Kind() != reflect.Pointer || root.IsNil() {
+		return keep(obj)
+	}
+	e := newEncoder()
+	defer e.release()
+	from := p.encode(e, owner, root)
+	if e.refused {
+		return keep(obj)
+	}
+	payload, compressed := e.finish()
+	return Packed{payload: payload, from: from, heap: clampSize(e.heap), compressed: compressed}
+}
+
+// encode is the part of Pack that needs the table.
+func (p *Packer) encode(e *encoder, owner string, root reflect.Value) *origin {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.strings.table == nil || p.strings.full() {
+		p.strings.startTable()
+		p.origins = map[reflect.Type]*origin{}
+	}
+	from := p.origins[root.Type()]
+	if from == nil {
+		from = &origin{plan: planFor(root.Type().Elem()), table: p.strings.table, local: time.Local}
+		p.origins[root.Type()] = from
+	}
+	e.strings, e.owner, e.local = &p.strings, maphash.String(seed, owner), from.local
+	e.heap += allocSize(from.plan.size)
+	e.value(from.plan, root.UnsafePointer())
+	return from
+}
+
+// TableSize returns the bytes in the current string table, with its index.
+func (p *Packer) TableSize() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.strings.size()
+}
+
+// Packed is an immutable object in compact form. The zero value unpacks to nil.
+type Packed struct {
+	payload    string
+	from       *origin
+	heap       uint32
+	compressed bool
+}
+
+// origin is what it takes to read a payload. All objects of one type that were
+// packed against one table share it, which keeps Packed small.
+type origin struct {
+	plan  *plan
+	table *table
+	local *time.Location
+
+	// kept is set, in place of the rest, for an object that has no payload.
+	kept runtime.Object
+}
+
+// keep holds an object that the compact form cannot express.
+func keep(obj runtime.Object) Packed {
+	if obj == nil {
+		return Packed{}
+	}
+	return Packed{from: &origin{kept: obj}, heap: clampSize(measure(obj))}
+}
+
+// Unpack returns a new copy of the object, which the caller may modify. It
+// takes no lock of the Packer. The copy's strings point into the payload, so
+// clone any that will outlive both the copy and p.
+func (p Packed) Unpack() runtime.Object {
+	switch {
+	case p.from == nil:
+		return nil
+	case p.from.kept != nil:
+		return p.from.kept.DeepCopyObject()
+	}
+	d := decoder{data: p.payload, entries: p.from.table.load(), local: p.from.local}
+	if p.compressed {
+		d.decompress()
+	}
+	root := reflect.New(p.from.plan.typ)
+	d.value(p.from.plan, root.UnsafePointer())
+	return root.Interface().(runtime.Object)
+}
+
+// Size returns the bytes that p holds, without the shared table.
+func (p Packed) Size() int {
+	if p.from != nil && p.from.kept != nil {
+		return int(p.heap)
+	}
+	return allocSize(len(p.payload))
+}
+
+// UnpackedSize estimates the heap that one result of Unpack retains beyond
+// what p and its table hold.
+func (p Packed) UnpackedSize() int {
+	return int(p.heap)
+}
+
+func clampSize(n int) uint32 {
+	return uint32(min(n, math.MaxInt32))
+}

@@ -1,0 +1,113 @@
+package compact
+
+import (
+	"math/bits"
+	"reflect"
+	"time"
+	"unsafe"
+)
+
+// What the runtime allocates. These feed estimates only; a test holds them
+// against the measured heap.
+const (
+	stringSize    = 2 * int(wordSize)
+	interfaceSize = 2 * int(wordSize)
+	sliceSize     = 3 * int(wordSize)
+
+	mapHeaderSize  = 48
+	mapTableSize   = 40
+	mapGroupSlots  = 8
+	handleOverhead = 160 // an entry in the map of package unique
+)
+
+// allocSize approximates the allocator's size classes, which are about an
+// eighth apart.
+func allocSize(n int) int {
+	step := 8
+	if n > 32 {
+		step = min(max(16, 1<<(bits.Len(uint(n))-4)), 8<<10)
+	}
+	return (n + step - 1) &^ (step - 1)
+}
+
+// mapSize estimates a map made for n entries: one group of slots, or a power
+// of two of them, at most seven eighths full. A slot has one control byte.
+func mapSize(n, slotSize int) int {
+	switch {
+	case n == 0:
+		return mapHeaderSize
+	case n <= mapGroupSlots:
+		return mapHeaderSize + allocSize(mapGroupSlots*(slotSize+1))
+	}
+	slots := 1 << bits.Len(uint(n*8/7-1))
+	return mapHeaderSize + mapTableSize + allocSize(slots*(slotSize+1))
+}
+
+// measure estimates the heap that an object of any type retains.
+func measure(obj any) int {
+	return meter{}.reachable(reflect.ValueOf(obj))
+}
+
+// meter is the set of references that measure has counted.
+type meter map[reference]bool
+
+type reference struct {
+	to  unsafe.Pointer
+	typ reflect.Type
+}
+
+// first reports whether v, a pointer, slice or map, leads somewhere new.
+func (m meter) first(v reflect.Value) bool {
+	ref := reference{v.UnsafePointer(), v.Type()}
+	if v.IsNil() || m[ref] {
+		return false
+	}
+	m[ref] = true
+	return true
+}
+
+// reachable returns the bytes that v refers to, without those of v itself.
+func (m meter) reachable(v reflect.Value) int {
+	n := 0
+	switch v.Kind() {
+	case reflect.String:
+		n = allocSize(v.Len())
+	case reflect.Pointer:
+		if v.Type() != reflect.TypeFor[*time.Location]() && m.first(v) { // zones are shared
+			n = allocSize(int(v.Type().Elem().Size())) + m.reachable(v.Elem())
+		}
+	case reflect.Interface:
+		if v = v.Elem(); v.IsValid() && v.Kind() != reflect.Pointer && v.Kind() != reflect.Map {
+			n = allocSize(int(v.Type().Size()))
+		}
+		n += m.reachable(v)
+	case reflect.Struct:
+		for i := range v.NumField() {
+			n += m.reachable(v.Field(i))
+		}
+	case reflect.Array:
+		n = m.elements(v)
+	case reflect.Slice:
+		if m.first(v) {
+			n = allocSize(v.Cap()*int(v.Type().Elem().Size())) + m.elements(v)
+		}
+	case reflect.Map:
+		if m.first(v) {
+			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size()))
+			for it := v.MapRange(); it.Next(); {
+				n += m.reachable(it.Key()) + m.reachable(it.Value())
+			}
+		}
+	}
+	return n
+}
+
+func (m meter) elements(v reflect.Value) int {
+	n := 0
+	if !isScalar(v.Type().Elem()) {
+		for i := range v.Len() {
+			n += m.reachable(v.Index(i))
+		}
+	}
+	return n
+}

@@ -1,0 +1,78 @@
+// Package crowsnest opens the library's stores on the resources of package testenv.
+package crowsnest
+
+import (
+	"sync"
+	"testing"
+
+	"go.etcd.io/etcd/client/v3/kubernetes"
+	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// Replica is the storage of one API server: stores that share connections and a memory budget.
+type Replica struct {
+	*cacher.Cacher
+	t      testing.TB
+	getter generic.RESTOptionsGetter
+}
+
+// NewReplica calls cacher.Wrap as a server with the watch cache enabled would.
+func NewReplica(t testing.TB, opts ...cacher.Option) *Replica {
+	t.Helper()
+	getter := cacher.Wrap(generic.RESTOptions{Decorator: registry.StorageWithCacher()}, opts...)
+	c, err := cacher.Of(getter)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return &Replica{Cacher: c, t: t, getter: getter}
+}
+
+// Start opens a cached store and does not wait for its fill.
+func (r *Replica) Start(resource *testenv.Resource) *testenv.Store {
+	r.t.Helper()
+	options, err := r.getter.GetRESTOptions(resource.Config.GroupResource, testenv.NewPod())
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	store, err := resource.Open(r.t, options.Decorator)
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	return store
+}
+
+// Open opens a cached store and waits until it is ready.
+func (r *Replica) Open(resource *testenv.Resource) *testenv.Store {
+	r.t.Helper()
+	return r.Start(resource).WaitReady(r.t)
+}
+
+// Open returns a ready cached store on a replica of its own.
+func Open(t testing.TB, resource *testenv.Resource, opts ...cacher.Option) *testenv.Store {
+	t.Helper()
+	return NewReplica(t, opts...).Open(resource)
+}
+
+// OpenUncached returns an etcd3.Store on a pool of its own. onConnect may be nil.
+func OpenUncached(t testing.TB, resource *testenv.Resource, onConnect func(*kubernetes.Client)) *testenv.Store {
+	t.Helper()
+	config := resource.Config
+	pool := &etcd3.Pool{OnConnect: onConnect}
+	store, err := pool.Open(etcd3.Config{
+		Storage:        &config,
+		ResourcePrefix: resource.Prefix,
+		NewFunc:        testenv.NewPod,
+		ReverseKeyFunc: resource.ReverseKeyFunc(),
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	destroy := sync.OnceFunc(func() { store.Close() })
+	t.Cleanup(destroy)
+	return &testenv.Store{Interface: store, Resource: resource, Destroy: destroy}
+}

@@ -1,0 +1,174 @@
+package testenv
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+	"os"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+)
+
+// Member is one server of an Etcd.
+type Member struct {
+	cluster                    *Etcd
+	name, dir                  string
+	clientAddress, peerAddress string
+
+	stop     func()      // nil while the member is stopped
+	embedded *embed.Etcd // nil also when the member is an external process
+}
+
+// Endpoint returns the member's client URL, which stays the same across restarts.
+func (m *Member) Endpoint() string {
+	if m.cluster.certs != nil {
+		return "https://" + m.clientAddress
+	}
+	return "http://" + m.clientAddress
+}
+
+// Stop ends the member abruptly, if it runs, and keeps its data.
+func (m *Member) Stop() {
+	if m.stop != nil {
+		m.stop()
+		m.stop, m.embedded = nil, nil
+	}
+}
+
+// Start starts the member, if it is stopped, and waits until it serves reads. That takes a
+// quorum: use Etcd.Start to start several.
+func (m *Member) Start() {
+	m.cluster.t.Helper()
+	m.launch()
+	m.awaitServing()
+}
+
+// Isolate cuts the member off from its peers, while clients can still reach it.
+// Every member must be embedded and running.
+func (m *Member) Isolate() (rejoin func()) {
+	m.cluster.t.Helper()
+	var mends []func()
+	for _, peer := range m.cluster.Members {
+		if peer.embedded == nil {
+			m.cluster.t.Fatalf("cannot isolate a member: %s is stopped or not embedded", peer.name)
+		}
+	}
+	for _, peer := range m.cluster.Members {
+		if peer == m {
+			continue
+		}
+		a, b := m.embedded.Server, peer.embedded.Server
+		a.CutPeer(b.MemberID())
+		b.CutPeer(a.MemberID())
+		mends = append(mends, func() {
+			a.MendPeer(b.MemberID())
+			b.MendPeer(a.MemberID())
+		})
+	}
+	return func() {
+		for _, mend := range mends {
+			mend()
+		}
+	}
+}
+
+func (m *Member) peerURL() string { return "http://" + m.peerAddress }
+
+func (m *Member) launch() {
+	m.cluster.t.Helper()
+	if m.stop != nil {
+		return
+	}
+	if binary := os.Getenv(etcdBinaryEnv); binary != "" {
+		m.launchExternal(binary)
+		return
+	}
+	m.launchEmbedded()
+}
+
+func (m *Member) launchEmbedded() {
+	e := m.cluster
+	e.t.Helper()
+	client, err := url.Parse(m.Endpoint())
+	must(e.t, err)
+	peer := url.URL{Scheme: "http", Host: m.peerAddress}
+
+	config := embed.NewConfig()
+	config.Name, config.Dir = m.name, m.dir
+	config.ListenClientUrls, config.AdvertiseClientUrls = []url.URL{*client}, []url.URL{*client}
+	config.ListenPeerUrls, config.AdvertisePeerUrls = []url.URL{peer}, []url.URL{peer}
+	config.InitialCluster, config.InitialClusterToken = e.initialCluster(), e.token
+	config.TickMs, config.ElectionMs = e.timing()
+	config.UnsafeNoFsync = true
+	config.EnableGRPCGateway = false
+	config.WatchProgressNotifyInterval = e.progressInterval
+	if os.Getenv(logsEnv) == "" {
+		config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	}
+	config.LogLevel = "warn"
+	if e.certs != nil {
+		config.ClientTLSInfo = transport.TLSInfo{
+			TrustedCAFile: e.certs.ca, CertFile: e.certs.server.cert, KeyFile: e.certs.server.key, ClientCertAuth: true,
+		}
+	}
+
+	// Close gives open watch streams several seconds to end; stopping gRPC first spares that.
+	var mu sync.Mutex
+	var servers []*grpc.Server
+	config.ServiceRegister = func(server *grpc.Server) {
+		mu.Lock()
+		defer mu.Unlock()
+		servers = append(servers, server)
+	}
+	server, err := embed.StartEtcd(config)
+	must(e.t, err)
+	m.embedded = server
+	m.stop = func() {
+		mu.Lock()
+		for _, s := range servers {
+			s.Stop()
+		}
+		mu.Unlock()
+		server.Server.HardStop()
+		server.Close()
+	}
+}
+
+func (m *Member) awaitServing() {
+	m.cluster.t.Helper()
+	Eventually(m.cluster.t, func() error {
+		return m.call(func(ctx context.Context, client *clientv3.Client) error {
+			_, err := client.Get(ctx, "absent")
+			return err
+		})
+	})
+}
+
+func (m *Member) status() (status *clientv3.StatusResponse, err error) {
+	err = m.call(func(ctx context.Context, client *clientv3.Client) error {
+		status, err = client.Status(ctx, m.Endpoint())
+		return err
+	})
+	return status, err
+}
+
+// call makes one attempt at a request to this member alone.
+func (m *Member) call(request func(context.Context, *clientv3.Client) error) error {
+	if m.stop == nil {
+		return fmt.Errorf("%s is stopped", m.name)
+	}
+	client := m.cluster.dial(m.Endpoint())
+	defer func() { _ = client.Close() }()
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	if err := request(ctx, client); err != nil {
+		return fmt.Errorf("%s: %w", m.name, err)
+	}
+	return nil
+}

@@ -1,0 +1,125 @@
+package testenv
+
+import (
+	"context"
+	"testing"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apiserver/pkg/apis/example"
+)
+
+func TestMain(m *testing.M) { Main(m) }
+
+func put(t *testing.T, e *Etcd, key, value string) *pb.ResponseHeader {
+	t.Helper()
+	resp, err := e.Client.Put(t.Context(), key, value)
+	must(t, err)
+	return resp.Header
+}
+
+func TestClusterKeepsItsDataThroughFaults(t *testing.T) {
+	t.Parallel()
+	e := StartEtcd(t, WithMembers(3))
+	want := put(t, e, "a", "1").Revision
+	if old := e.Leader(); e.MoveLeader() == old {
+		t.Error("the leader did not move")
+	}
+	e.Members[0].Stop()
+	e.Members[0].Start()
+	e.Restart()
+	if got := e.Revision(); got != want {
+		t.Errorf("revision %d after the restarts, want %d", got, want)
+	}
+}
+
+func TestRestore(t *testing.T) {
+	t.Parallel()
+	e := StartEtcd(t)
+	saved := put(t, e, "a", "1")
+	backup := e.Backup()
+	for _, opts := range []RestoreOptions{{}, {BumpRevision: 1000}, {NewClusterID: true}} {
+		put(t, e, "a", "2")
+		e.Restore(backup, opts)
+		got, err := e.Client.Get(t.Context(), "a")
+		must(t, err)
+		if string(got.Kvs[0].Value) != "1" || got.Header.Revision != saved.Revision+int64(opts.BumpRevision) ||
+			(got.Header.ClusterId != saved.ClusterId) != opts.NewClusterID {
+			t.Errorf("restored %v with %+v and got %v", saved, opts, got)
+		}
+	}
+}
+
+func TestStockStoreOverMutualTLS(t *testing.T) {
+	t.Parallel()
+	e := StartEtcd(t, WithMutualTLS())
+	store := OpenStock(t, Pods(e.Transport()))
+	pod := &example.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "a"}}
+	key, err := store.Resource.Key(pod)
+	must(t, err)
+	must(t, store.Create(t.Context(), key, pod, nil, 0))
+	got, err := e.Client.Get(t.Context(), "/registry/pods/ns/a")
+	must(t, err)
+	if got.Count != 1 {
+		t.Errorf("etcd has nothing under %s", key)
+	}
+}
+
+func TestProxy(t *testing.T) {
+	t.Parallel()
+	e := StartEtcd(t)
+	p := StartProxy(t, e.Members[0])
+	client := e.dial(p.Endpoint())
+	defer func() { _ = client.Close() }()
+	ctx, cancel := context.WithTimeout(t.Context(), Timeout)
+	defer cancel()
+
+	stream, err := pb.NewWatchClient(client.ActiveConnection()).Watch(ctx)
+	must(t, err)
+	must(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("a")}}}))
+	expectRevision := func(want int64) {
+		t.Helper()
+		got, err := stream.Recv()
+		must(t, err)
+		if got.Header.Revision != want {
+			t.Fatalf("got %v, want a response at revision %d", got, want)
+		}
+	}
+	expectRevision(1)
+
+	release := p.HoldWatches()
+	held := put(t, e, "a", "held").Revision
+	p.InjectWatch("a", &pb.WatchResponse{Header: &pb.ResponseHeader{Revision: 77}})
+	expectRevision(77)
+	release()
+	expectRevision(held)
+
+	p.FilterWatches(func(_ string, r *pb.WatchResponse) []*pb.WatchResponse {
+		if string(r.Events[0].Kv.Value) == "dropped" {
+			return nil
+		}
+		return []*pb.WatchResponse{r}
+	})
+	dropped := put(t, e, "a", "dropped").Revision
+	put(t, e, "a", "passed")
+	expectRevision(dropped + 1)
+
+	p.CutWatches()
+	if _, err := stream.Recv(); status.Code(err) != codes.Unavailable {
+		t.Errorf("a cut stream gave %v", err)
+	}
+
+	_, err = client.Get(ctx, "a", clientv3.WithPrefix())
+	must(t, err)
+	p.CapMessageSize(8)
+	if _, err := client.Get(ctx, "a"); status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("an oversized response gave %v", err)
+	}
+	want := Counts{Connections: 1, Gets: 1, Scans: 1, PeakScans: 1, WatchesCreated: 1, Oversized: 1}
+	if got := p.Counts(); got != want {
+		t.Errorf("counted %+v, want %+v", got, want)
+	}
+}

@@ -1,8 +1,10 @@
 package testenv
 
 import (
+	"flag"
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -10,6 +12,7 @@ import (
 
 	"github.com/go-logr/logr/funcr"
 	"go.uber.org/goleak"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/klog/v2"
 )
 
@@ -30,6 +33,12 @@ func Main(m *testing.M, allowed ...goleak.Option) {
 		}
 	}
 	os.Exit(code)
+}
+
+// SetParallelism replaces the default of go test's -parallel flag, the number of CPUs, which
+// is too low for tests that mostly wait. Call it in TestMain.
+func SetParallelism(n int) {
+	utilruntime.Must(flag.Set("test.parallel", strconv.Itoa(n)))
 }
 
 // FindLeaks is goleak.Find with the patience that a busy machine needs.

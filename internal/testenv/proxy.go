@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -35,6 +36,7 @@ type Proxy struct {
 	filter         WatchFilter
 	maxMessageSize int
 	noRangeStream  bool
+	version        string
 }
 
 // Counts is what a Proxy has seen. A scan is a Range or RangeStream call over a key range,
@@ -98,6 +100,9 @@ func (p *Proxy) CapMessageSize(bytes int) { p.locked(func() { p.maxMessageSize =
 // DisableRangeStream answers RangeStream with Unimplemented, as etcd before 3.7 does.
 func (p *Proxy) DisableRangeStream() { p.locked(func() { p.noRangeStream = true }) }
 
+// ReportVersion makes Status calls give another version than etcd's own.
+func (p *Proxy) ReportVersion(version string) { p.locked(func() { p.version = version }) }
+
 func (p *Proxy) locked(f func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -115,6 +120,8 @@ func (p *Proxy) serve(_ any, client grpc.ServerStream) error {
 		return p.serveWatch(ctx, client)
 	case pb.KV_Range_FullMethodName, pb.KV_RangeStream_FullMethodName:
 		return p.serveRange(ctx, method, client)
+	case pb.Maintenance_Status_FullMethodName:
+		return p.serveStatus(ctx, client)
 	case pb.KV_Txn_FullMethodName:
 		p.locked(func() { p.counts.Txns++ })
 	}
@@ -125,6 +132,19 @@ func (p *Proxy) serve(_ any, client grpc.ServerStream) error {
 		return err
 	}
 	return p.forward(ctx, method, request, client)
+}
+
+func (p *Proxy) serveStatus(ctx context.Context, client grpc.ServerStream) error {
+	request := new(pb.StatusRequest)
+	if err := client.RecvMsg(request); err != nil {
+		return err
+	}
+	response, err := pb.NewMaintenanceClient(p.backend).Status(ctx, request)
+	if err != nil {
+		return err
+	}
+	p.locked(func() { response.Version = cmp.Or(p.version, response.Version) })
+	return client.SendMsg(response)
 }
 
 func (p *Proxy) serveRange(ctx context.Context, method string, client grpc.ServerStream) error {

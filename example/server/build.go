@@ -1,0 +1,53 @@
+package server
+
+import (
+	"fmt"
+
+	genericapiserver "k8s.io/apiserver/pkg/server"
+
+	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/example/internal/registry"
+	"github.com/crowsnest/crowsnest/example/internal/standalone"
+)
+
+const name = "crowsnest-example"
+
+// build assembles the API server. access is nil for an aggregated one.
+func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIServer, error) {
+	config, err := newConfig(o, access)
+	if err != nil {
+		return nil, err
+	}
+
+	server, err := config.Complete().New(name, genericapiserver.NewEmptyDelegate())
+	if err != nil {
+		return nil, err
+	}
+
+	if err := registry.Install(server, config.RESTOptionsGetter); err != nil {
+		return nil, err
+	}
+	return server, nil
+}
+
+func newConfig(o *Options, access *standalone.Access) (*genericapiserver.RecommendedConfig, error) {
+	config := genericapiserver.NewRecommendedConfig(registry.Codecs)
+	namer := registry.DefinitionNamer()
+	config.OpenAPIConfig = genericapiserver.DefaultOpenAPIConfig(v1alpha1.OpenAPIDefinitions, namer)
+	config.OpenAPIV3Config = genericapiserver.DefaultOpenAPIV3Config(v1alpha1.OpenAPIDefinitions, namer)
+	config.OpenAPIConfig.Info.Title, config.OpenAPIV3Config.Info.Title = name, name
+
+	if err := o.Recommended.SecureServing.MaybeDefaultWithSelfSignedCerts("localhost", nil, nil); err != nil {
+		return nil, fmt.Errorf("making a serving certificate: %w", err)
+	}
+	if err := o.Generic.ApplyTo(&config.Config); err != nil {
+		return nil, err
+	}
+	if err := o.Recommended.ApplyTo(config); err != nil {
+		return nil, err
+	}
+	if access != nil {
+		access.ApplyTo(&config.Config)
+	}
+	return config, nil
+}

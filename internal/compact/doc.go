@@ -22,9 +22,9 @@
 // it on nil against empty, on dynamic types and on the bits of floats. As with
 // DeepCopyObject, two references to one value become two values. An object that
 // the form cannot express is kept as it is and deep-copied on demand: one that
-// holds a func, a channel, an interface with anything but a JSON value, an
-// unexported pointer (its identity may matter), a time zone other than UTC and
-// Local, or a cycle.
+// holds a func, a channel, a complex number, an interface with anything but a
+// JSON value, an unexported pointer (its identity may matter), a time zone other
+// than UTC and Local, or a cycle.
 //
 // # Use of unsafe
 //

@@ -1,7 +1,6 @@
 package compact
 
 import (
-	"encoding/binary"
 	"reflect"
 	"sync"
 	"time"
@@ -18,7 +17,7 @@ const (
 	maxPooledBuffer = 256 << 10
 )
 
-// encoder writes one payload. Each method has a namesake in decoder.
+// encoder writes one payload. What a method writes, its namesake in decoder reads.
 type encoder struct {
 	strings *interner
 	owner   uint64
@@ -60,7 +59,11 @@ func (e *encoder) descend() bool {
 }
 
 func (e *encoder) uint(n uint64) {
-	e.buf = binary.AppendUvarint(e.buf, n)
+	// Unlike binary.AppendUvarint, this stores no pointer unless buf grows.
+	for ; n >= 0x80; n >>= 7 {
+		e.buf = append(e.buf, byte(n)|0x80)
+	}
+	e.buf = append(e.buf, byte(n))
 }
 
 func (e *encoder) int(n int) {
@@ -83,7 +86,11 @@ func (e *encoder) value(p *plan, base unsafe.Pointer) {
 		}
 		e.int(i - last)
 		last = i
-		e.field(f, unsafe.Add(base, f.offset))
+		if at := unsafe.Add(base, f.offset); f.op == opString {
+			e.string(*(*string)(at)) // most fields; spared a call
+		} else {
+			e.field(f, at)
+		}
 	}
 	if last != len(fields)-1 {
 		e.int(0)
@@ -118,8 +125,6 @@ func (e *encoder) field(f *field, at unsafe.Pointer) {
 		e.uint(*(*uint64)(at))
 	case opArray:
 		e.elements(f.elem, at, f.typ.Len())
-	case opString:
-		e.string(*(*string)(at))
 	case opBytes:
 		e.bytes(*(*[]byte)(at))
 	case opStrings:

@@ -13,6 +13,10 @@ const (
 
 var seed = maphash.MakeSeed()
 
+func hashOwner(owner string) uint64 {
+	return maphash.String(seed, owner)
+}
+
 // filter remembers recent strings and who showed them. It forgets freely: a
 // mistake either way costs a few bytes and never changes an object.
 type filter struct {

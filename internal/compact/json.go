@@ -22,6 +22,15 @@ const (
 	tagMask = 1<<tagBits - 1
 )
 
+// A member of an object starts with these flags, below the index or the length
+// of its key.
+const (
+	memberShared = 1 << iota // the key is in the table
+	memberEmpty              // the value is {}, as most in managedFields are, and is left out
+
+	memberBits = iota
+)
+
 const (
 	constNull = iota
 	constFalse
@@ -102,8 +111,21 @@ func (e *encoder) jsonMembers(m map[string]any) {
 		return
 	}
 	for k, v := range m {
-		e.string(k)
-		e.jsonValue(v)
+		empty := 0
+		if object, ok := v.(map[string]any); ok && object != nil && len(object) == 0 {
+			empty = memberEmpty
+		}
+		if index, shared := e.strings.lookup(k, e.owner); shared {
+			e.int(index<<memberBits | memberShared | empty)
+		} else {
+			e.int(len(k)<<memberBits | empty)
+			e.literal(k)
+		}
+		if empty != 0 {
+			e.heap += mapHeaderSize
+		} else {
+			e.jsonValue(v)
+		}
 	}
 	e.depth--
 }
@@ -144,8 +166,18 @@ func (d *decoder) jsonValue() any {
 func (d *decoder) jsonMembers(n int) map[string]any {
 	m := make(map[string]any, n)
 	for range n {
-		k := d.string()
-		m[k] = d.jsonValue()
+		head := d.int()
+		var k string
+		if head&memberShared != 0 {
+			k = d.entries[head>>memberBits].text
+		} else {
+			k = d.literal(head >> memberBits)
+		}
+		if head&memberEmpty != 0 {
+			m[k] = map[string]any{}
+		} else {
+			m[k] = d.jsonValue()
+		}
 	}
 	return m
 }

@@ -1,7 +1,6 @@
 package compact
 
 import (
-	"hash/maphash"
 	"math"
 	"reflect"
 	"sync"
@@ -54,7 +53,7 @@ func (p *Packer) encode(e *encoder, owner string, root reflect.Value) *origin {
 		from = &origin{plan: planFor(root.Type().Elem()), table: p.strings.table, local: time.Local}
 		p.origins[root.Type()] = from
 	}
-	e.strings, e.owner, e.local = &p.strings, maphash.String(seed, owner), from.local
+	e.strings, e.owner, e.local = &p.strings, hashOwner(owner), from.local
 	e.heap += allocSize(from.plan.size)
 	e.value(from.plan, root.UnsafePointer())
 	return from
@@ -113,7 +112,8 @@ func (p Packed) Unpack() runtime.Object {
 	return root.Interface().(runtime.Object)
 }
 
-// Size returns the bytes that p holds, without the shared table.
+// Size returns the bytes that p holds, rounded up roughly as the allocator
+// does, without the shared table.
 func (p Packed) Size() int {
 	if p.from != nil && p.from.kept != nil {
 		return int(p.heap)

@@ -1,6 +1,8 @@
 package compact
 
 import (
+	"encoding/binary"
+	"math/bits"
 	"strings"
 	"sync/atomic"
 	"unique"
@@ -15,6 +17,8 @@ const (
 	// entryOverhead is the cost of an entry besides its text: the entry, its
 	// slot in the index, and the room that both keep for growth.
 	entryOverhead = 112
+
+	sketchBits = 12
 )
 
 // table is an append-only list of shared strings. Its interner writes; readers
@@ -46,6 +50,7 @@ type interner struct {
 	table   *table
 	entries []entry
 	index   map[string]int
+	recent  []uint16 // by sketch: the index last found, to be checked against the text
 	text    int
 	seen    filter // outlives tables, so that a new one fills at once
 }
@@ -59,22 +64,48 @@ func (in *interner) full() bool {
 }
 
 func (in *interner) size() int {
-	return in.text + len(in.entries)*entryOverhead
+	return in.text + len(in.entries)*entryOverhead + 2*len(in.recent)
 }
 
 // lookup returns the index of s, adding it if another owner has shown it
 // before. It does not retain s.
 func (in *interner) lookup(s string, owner uint64) (int, bool) {
+	slot := sketch(s)
+	if slot < len(in.recent) {
+		if i := int(in.recent[slot]); in.entries[i].text == s {
+			return i, true
+		}
+	}
 	if len(s) > maxSharedLen {
 		return 0, false
 	}
 	if i, ok := in.index[s]; ok {
+		if in.recent == nil {
+			in.recent = make([]uint16, 1<<sketchBits)
+		}
+		in.recent[slot] = uint16(i)
 		return i, true
 	}
 	if in.full() || !in.seen.repeated(s, owner) {
 		return 0, false
 	}
 	return in.add(strings.Clone(s)), true
+}
+
+// sketch is a hash that reads at most three words of s, in a fraction of the
+// time of a proper one. A collision only costs a look in the index.
+func sketch(s string) int {
+	const spread = 0x9e3779b97f4a7c15
+	n := len(s)
+	h := uint64(n)
+	switch {
+	case n >= 8:
+		word := func(i int) uint64 { return binary.LittleEndian.Uint64([]byte(s[i : i+8])) }
+		h += word(0) + bits.RotateLeft64(word(n/2-4), 21) + bits.RotateLeft64(word(n-8), 43)
+	case n > 0:
+		h |= uint64(s[0])<<8 | uint64(s[n/2])<<16 | uint64(s[n*3/4])<<24 | uint64(s[n-1])<<32
+	}
+	return int((h ^ h>>32) * spread >> (64 - sketchBits))
 }
 
 func (in *interner) add(s string) int {

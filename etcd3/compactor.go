@@ -1,0 +1,139 @@
+package etcd3
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	upstream "k8s.io/apiserver/pkg/storage/etcd3"
+	"k8s.io/klog/v2"
+)
+
+// compactKey is where every API server on a cluster announces the revision that it is about
+// to compact. It has no prefix.
+const compactKey = "compact_rev_key"
+
+const compactRetry = time.Second
+
+// compactor takes part in the compaction protocol of Kubernetes, through upstream's step.
+// Upstream's own loop is not used because it cannot follow a restore, after which the
+// announced revision is lower or gone.
+type compactor struct {
+	cluster   *cluster
+	announced atomic.Int64
+	interval  atomic.Int64 // the shortest that any store asked for; 0 means never
+	changed   chan struct{}
+}
+
+func newCompactor(c *cluster) *compactor {
+	return &compactor{cluster: c, changed: make(chan struct{}, 1)}
+}
+
+// request makes compaction happen at least once per interval.
+func (c *compactor) request(interval time.Duration) {
+	for interval > 0 {
+		current := c.interval.Load()
+		if current != 0 && current <= int64(interval) {
+			return
+		}
+		if c.interval.CompareAndSwap(current, int64(interval)) {
+			signal(c.changed)
+		}
+	}
+}
+
+// compact offers, each interval, to compact up to the revision seen one interval earlier.
+func (c *compactor) compact(ctx context.Context) {
+	var turn compactTurn
+	for {
+		var due <-chan time.Time
+		if interval := c.interval.Load(); interval > 0 {
+			due = time.After(time.Duration(interval))
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.changed:
+		case <-due:
+			if err := c.take(ctx, &turn); err != nil && ctx.Err() == nil {
+				klog.FromContext(ctx).Error(err, "Could not compact etcd", "endpoints", c.cluster.requests.Endpoints())
+			}
+		}
+	}
+}
+
+// compactTurn is what one turn leaves for the next.
+type compactTurn struct {
+	line              *timeline
+	version, revision int64
+}
+
+func (c *compactor) take(ctx context.Context, turn *compactTurn) (err error) {
+	client := c.cluster.requests.Client
+	if _, err := c.cluster.revisions.current(ctx, compactKey); err != nil {
+		return err
+	}
+	if line := c.cluster.revisions.timeline(); line != turn.line {
+		*turn = compactTurn{line: line}
+	}
+	defer func() {
+		// Upstream's step panics when the key that it saw last time has vanished.
+		if p := recover(); p != nil {
+			*turn, err = compactTurn{}, fmt.Errorf("starting over, as %s is gone: %v", compactKey, p)
+		}
+	}()
+	turn.version, turn.revision, _, err = upstream.Compact(ctx, client, turn.version, turn.revision)
+	return err
+}
+
+// observe keeps announced current, whoever compacts.
+func (c *compactor) observe(ctx context.Context) {
+	for {
+		err := c.follow(ctx)
+		if !sleep(ctx, compactRetry) {
+			return
+		}
+		klog.FromContext(ctx).V(2).Info("Reading the compacted revision again", "reason", err)
+	}
+}
+
+func (c *compactor) follow(ctx context.Context) error {
+	line := c.cluster.revisions.timeline()
+	resp, err := c.cluster.streams.KV.Get(ctx, compactKey)
+	if err != nil {
+		return err
+	}
+	var announced int64
+	for _, kv := range resp.Kvs {
+		announced = announcement(kv)
+	}
+	c.announced.Store(announced)
+	f := &follower{cluster: c.cluster, line: line, keys: singleKey(compactKey)}
+	return f.run(ctx, resp.Header.Revision, func(events []*mvccpb.Event, _ int64) error {
+		for _, event := range events {
+			// A server's first turn announces 0, which undoes nothing.
+			announced = max(announced, announcement(event.Kv))
+		}
+		c.announced.Store(announced)
+		return nil
+	})
+}
+
+func announcement(kv *mvccpb.KeyValue) int64 {
+	revision, err := strconv.ParseInt(string(kv.Value), 10, 64)
+	if err != nil {
+		return 0
+	}
+	return revision
+}
+
+// signal leaves one token in a channel of capacity 1.
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,126 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"sync"
+	"time"
+
+	grpcprom "github.com/grpc-ecosystem/go-grpc-middleware/providers/prometheus"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
+	"k8s.io/apiserver/pkg/server/egressselector"
+	upstream "k8s.io/apiserver/pkg/storage/etcd3"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+	_ "k8s.io/apiserver/pkg/storage/storagebackend/factory" // registers the collector that grpcMetrics joins
+	"k8s.io/component-base/metrics/legacyregistry"
+	"k8s.io/component-base/tracing"
+)
+
+const (
+	dialTimeout      = 20 * time.Second
+	keepaliveTime    = 30 * time.Second
+	keepaliveTimeout = 10 * time.Second
+	// gRPC's own ceiling of two minutes would outlast most etcd restarts.
+	maxReconnectDelay = 2 * time.Second
+)
+
+// dial returns a client once it has reached at least one member.
+func dial(t storagebackend.TransportConfig) (*kubernetes.Client, error) {
+	config := clientv3.Config{
+		Endpoints:            t.ServerList,
+		DialTimeout:          dialTimeout,
+		DialKeepAliveTime:    keepaliveTime,
+		DialKeepAliveTimeout: keepaliveTimeout,
+		// Failures reach the caller, who logs them with the resource they concern.
+		Logger: zap.NewNop(),
+	}
+	var err error
+	if t.CertFile != "" || t.KeyFile != "" || t.TrustedCAFile != "" {
+		files := transport.TLSInfo{CertFile: t.CertFile, KeyFile: t.KeyFile, TrustedCAFile: t.TrustedCAFile}
+		if config.TLS, err = files.ClientConfig(); err != nil {
+			return nil, fmt.Errorf("loading etcd's TLS files: %w", err)
+		}
+	}
+	if config.DialOptions, err = dialOptions(t); err != nil {
+		return nil, err
+	}
+	client, err := kubernetes.New(config)
+	if err == nil {
+		if err = awaitConnection(client.ActiveConnection()); err != nil {
+			_ = client.Close()
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connecting to etcd at %v: %w", t.ServerList, err)
+	}
+	client.KV = upstream.NewETCDLatencyTracker(client.KV)
+	return client, nil
+}
+
+func dialOptions(t storagebackend.TransportConfig) ([]grpc.DialOption, error) {
+	reconnect := backoff.DefaultConfig
+	reconnect.BaseDelay, reconnect.MaxDelay = 100*time.Millisecond, maxReconnectDelay
+	options := []grpc.DialOption{
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: dialTimeout}),
+		grpc.WithChainUnaryInterceptor(grpcMetrics().UnaryClientInterceptor()),
+		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor()),
+	}
+	if t.TracerProvider != nil {
+		options = append(options, grpc.WithStatsHandler(otelgrpc.NewClientHandler(
+			otelgrpc.WithTracerProvider(t.TracerProvider),
+			otelgrpc.WithPropagators(tracing.Propagators()),
+			otelgrpc.WithMessageEvents(otelgrpc.SentEvents, otelgrpc.ReceivedEvents),
+		)))
+	}
+	if t.EgressLookup == nil {
+		return options, nil
+	}
+	egress, err := t.EgressLookup(egressselector.Etcd.AsNetworkContext())
+	if err != nil {
+		return nil, fmt.Errorf("looking up the egress dialer for etcd: %w", err)
+	}
+	if egress != nil {
+		options = append(options, grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			if u, err := url.Parse(address); err == nil && u.Host != "" {
+				address = u.Host
+			}
+			return egress(ctx, "tcp", address)
+		}))
+	}
+	return options, nil
+}
+
+func awaitConnection(conn *grpc.ClientConn) error {
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
+	defer cancel()
+	for state := conn.GetState(); state != connectivity.Ready; state = conn.GetState() {
+		conn.Connect()
+		if !conn.WaitForStateChange(ctx, state) {
+			return fmt.Errorf("no member answered within %v (connection state %v)", dialTimeout, state)
+		}
+	}
+	return nil
+}
+
+// grpcMetrics returns the collector behind the grpc_client_* series. Upstream registers one and
+// keeps it private; the registry hands it over when offered its twin.
+var grpcMetrics = sync.OnceValue(func() *grpcprom.ClientMetrics {
+	twin := grpcprom.NewClientMetrics()
+	if taken, ok := errors.AsType[prometheus.AlreadyRegisteredError](legacyregistry.Registerer().Register(twin)); ok {
+		if registered, ok := taken.ExistingCollector.(*grpcprom.ClientMetrics); ok {
+			return registered
+		}
+	}
+	return twin
+})

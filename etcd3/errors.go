@@ -1,0 +1,103 @@
+package etcd3
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"net/http"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/storage"
+)
+
+// The wording of these errors is the stock server's, because clients and upstream's tests match on it.
+
+// corruptError marks a value that cannot be read however often it is tried.
+type corruptError struct {
+	problem  string
+	revision int64
+	cause    error
+}
+
+func (e *corruptError) Error() string {
+	return fmt.Sprintf("%s revision=%d: %v", e.problem, e.revision, e.cause)
+}
+
+func (e *corruptError) Unwrap() error { return e.cause }
+
+// maxReportedKeys bounds the causes in one error.
+const maxReportedKeys = 100
+
+// readFailures gathers the unreadable values of one list, so that a single answer names them all.
+type readFailures []metav1.StatusCause
+
+// add reports whether there is room for more.
+func (f *readFailures) add(etcdKey string, err error) bool {
+	if corrupt, ok := errors.AsType[*corruptError](err); ok {
+		err = storage.NewCorruptObjError(etcdKey, corrupt)
+	} else if etcdKey != "" {
+		err = fmt.Errorf("key %s: %w", etcdKey, err)
+	}
+	*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeUnexpectedServerResponse, Field: etcdKey, Message: err.Error()})
+	if etcdKey == "" || len(*f) < maxReportedKeys {
+		return true
+	}
+	*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeTooMany, Message: "too many errors, the list is truncated"})
+	return false
+}
+
+func (f readFailures) err(resource schema.GroupResource) error {
+	if len(f) == 0 {
+		return nil
+	}
+	message := fmt.Sprintf("failed to read one or more %s from the storage: %s", resource, f[0].Message)
+	others := len(f) - 1
+	if f[others].Field == "" {
+		others--
+	}
+	if others > 0 {
+		message += fmt.Sprintf(" (and %d more)", others)
+	}
+	err := storeReadError(message)
+	err.ErrStatus.Details = &metav1.StatusDetails{Group: resource.Group, Kind: resource.Resource, Name: "list", Causes: f}
+	return err
+}
+
+// ReadError is the answer to a request that covers keys on which Decode failed. It names up
+// to a hundred of them, and is nil if there are none.
+func (s *Store) ReadError(failures iter.Seq2[string, error]) error {
+	var all readFailures
+	for key, err := range failures {
+		if !all.add(s.backendPrefix+key, err) {
+			break
+		}
+	}
+	return all.err(s.resource)
+}
+
+func storeReadError(message string) *apierrors.StatusError {
+	return &apierrors.StatusError{ErrStatus: metav1.Status{
+		Status:  metav1.StatusFailure,
+		Code:    http.StatusInternalServerError,
+		Reason:  metav1.StatusReasonStoreReadError,
+		Message: message,
+	}}
+}
+
+// expiredList answers a list at a compacted revision. One that continues from resumeKey gets
+// a token with which it can go on at the latest revision.
+func expiredList(resumeKey, prefix string) error {
+	if resumeKey == "" {
+		return apierrors.NewResourceExpired("The resourceVersion for the provided list is too old.")
+	}
+	err := apierrors.NewResourceExpired("The provided continue parameter is too old to display a consistent list result. " +
+		"Start a new list, or go on with the continue token in this response: the rest of the list then shows objects as they are now.")
+	token, tokenErr := storage.EncodeContinue(resumeKey, prefix, -1)
+	if tokenErr != nil {
+		return tokenErr
+	}
+	err.ErrStatus.Continue = token
+	return err
+}

@@ -1,0 +1,156 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
+
+	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+// GetList implements storage.Interface.
+func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	prefix, err := s.etcdKey(key, opts.Recursive)
+	if err != nil {
+		return err
+	}
+	ctx, end := telemetry.Trace(ctx, "List etcd3", s.resource, key)
+	defer end()
+	items, err := apilist.Of(list)
+	if err != nil {
+		return err
+	}
+	revision, resumeKey, err := storage.ValidateListOptions(prefix, versioner, opts)
+	if err != nil {
+		return err
+	}
+	c := &cursor{keys: rangeOf(prefix, opts.Recursive), revision: revision}
+	if resumeKey != "" {
+		c.keys.start = resumeKey
+	}
+	p := &page{store: s, predicate: opts.Predicate, items: items}
+	defer func(start time.Time) {
+		metrics.RecordStorageListMetrics(s.resource, "", int(c.read), p.decoded, items.Len())
+		metrics.RecordListLatency(s.resource, opts.Recursive && s.canStream(), start)
+	}(time.Now())
+
+	if opts.Recursive {
+		err = p.fill(ctx, c)
+	} else {
+		err = p.fillSingle(ctx, c)
+	}
+	switch {
+	case errors.Is(err, rpctypes.ErrCompacted):
+		return expiredList(resumeKey, prefix)
+	case errors.Is(err, rpctypes.ErrFutureRev):
+		current, _ := s.GetCurrentResourceVersion(ctx) // only for the message
+		return storage.NewTooLargeResourceVersionError(uint64(c.revision), current, 0)
+	case err != nil:
+		return err
+	case len(p.failures) > 0:
+		return p.failures.err(s.resource)
+	}
+	if err := checkNotOlder(c.revision, opts.ResourceVersion); err != nil {
+		return err
+	}
+	return items.Finish(opts, apilist.End{
+		Revision: c.revision,
+		Prefix:   prefix,
+		LastKey:  p.lastKey,
+		More:     p.passedOver || c.remaining > 0,
+		Total:    c.read + c.remaining,
+	})
+}
+
+// page collects the items of one list response.
+type page struct {
+	store     *Store
+	predicate storage.SelectionPredicate
+	items     apilist.Items
+
+	lastKey    string // the last key looked at
+	passedOver bool   // keys were read after the page had filled up
+	decoded    int
+	failures   readFailures
+}
+
+func (p *page) full() bool {
+	return p.predicate.Limit > 0 && int64(p.items.Len()) >= p.predicate.Limit
+}
+
+// fill reads twice as much each time that a selector leaves the page short.
+func (p *page) fill(ctx context.Context, c *cursor) error {
+	for limit := max(p.predicate.Limit, 0); ; limit = max(limit, min(2*limit, maxPageKeys)) {
+		err := p.store.read(ctx, p.store.cluster.requests, c, limit, func(kvs []*mvccpb.KeyValue) error { return p.add(ctx, kvs) })
+		if err != nil || p.full() || c.remaining <= 0 {
+			return err
+		}
+	}
+}
+
+func (p *page) fillSingle(ctx context.Context, c *cursor) error {
+	resp, err := p.store.get(ctx, "get", c.keys.start, c.revision)
+	if err != nil {
+		return err
+	}
+	if c.revision == 0 {
+		c.revision = resp.Revision
+	}
+	if resp.KV == nil {
+		return nil
+	}
+	c.read++
+	return p.add(ctx, []*mvccpb.KeyValue{resp.KV})
+}
+
+func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
+	defer func(start time.Time) { request.TrackDecodeLatency(ctx, time.Since(start)) }(time.Now())
+	for _, kv := range kvs {
+		if p.full() {
+			p.passedOver = true
+			return nil
+		}
+		p.lastKey = string(kv.Key)
+		if ctx.Err() != nil {
+			return storage.NewTimeoutError(p.lastKey, "request did not complete within requested timeout")
+		}
+		obj, err := p.store.values.load(ctx, p.lastKey, kv.Value, kv.ModRevision, p.store.newFunc())
+		if err != nil {
+			if err := p.fail(err); err != nil {
+				return err
+			}
+			continue
+		}
+		p.decoded++
+		matches, err := p.predicate.Matches(obj)
+		if err == nil && matches {
+			err = p.items.Append(obj)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fail returns nil if the list should read on, to find more corrupt values.
+func (p *page) fail(err error) error {
+	if _, corrupt := errors.AsType[*corruptError](err); corrupt {
+		if p.failures.add(p.lastKey, err) {
+			return nil
+		}
+	} else if len(p.failures) == 0 {
+		return err
+	} else {
+		p.failures.add("", err)
+	}
+	return p.failures.err(p.store.resource)
+}

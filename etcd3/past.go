@@ -1,0 +1,89 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/crowsnest/crowsnest/ringbuffer"
+)
+
+// pastProgressInterval paces the progress requests that find the end of a past. etcd ignores
+// them until the stream has caught up.
+const pastProgressInterval = 20 * time.Millisecond
+
+var errPastComplete = errors.New("the past has been read")
+
+// Past reads the changes in (after, upTo] from etcd's own history, with their previous values,
+// on a stream of its own. It keeps the latest whole revisions that etcd still has and that fit
+// in maxBytes, and returns the revision after which the records are complete.
+func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record, int64, error) {
+	for after < upTo {
+		p := &past{store: f.store, after: after, upTo: upTo, room: maxBytes}
+		err := p.read(ctx, f.follower.line)
+		if compacted, ok := errors.AsType[compactedError](err); ok && compacted.oldest > after {
+			after = compacted.oldest
+			continue
+		}
+		if !errors.Is(err, errPastComplete) {
+			return nil, 0, err
+		}
+		return p.records.AppendTo(nil, p.records.Start(), p.records.End()), p.after, nil
+	}
+	return nil, upTo, nil
+}
+
+// past holds every change in (after, upTo] that has arrived.
+type past struct {
+	store       *Store
+	after, upTo int64
+	room        int64
+	records     ringbuffer.Buffer[Record]
+}
+
+func (p *past) read(ctx context.Context, line *timeline) error {
+	f := &follower{cluster: p.store.cluster, line: line, keys: p.store.allKeys(), previous: true}
+	ctx, cancel := context.WithCancel(ctx)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+	wg.Go(func() {
+		for sleep(ctx, pastProgressInterval) {
+			f.requestProgress()
+		}
+	})
+	return f.run(ctx, p.after, p.add)
+}
+
+func (p *past) add(events []*mvccpb.Event, revision int64) error {
+	for _, event := range events {
+		r := p.store.change(event)
+		switch {
+		case r.Revision > p.upTo || r.Revision <= p.after:
+		case r.Previous == nil && !r.Created:
+			// Compaction took the previous value while we were reading.
+			p.forget(r.Revision)
+		default:
+			p.records.Push(r)
+			for p.room -= r.size(); p.room < 0; {
+				p.forget(p.records.At(p.records.Start()).Revision)
+			}
+		}
+	}
+	if revision >= p.upTo {
+		return errPastComplete
+	}
+	return nil
+}
+
+// forget gives up on everything up to and including the revision.
+func (p *past) forget(revision int64) {
+	p.after = revision
+	for p.records.Len() > 0 && p.records.At(p.records.Start()).Revision <= revision {
+		r := p.records.Pop()
+		p.room += r.size()
+	}
+}

@@ -1,0 +1,171 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"k8s.io/apiserver/pkg/features"
+	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+)
+
+const (
+	// etcd limits a page in keys, so each page's limit is set from the size of the one before.
+	pageBytes     = 4 << 20
+	firstPageKeys = 32
+	maxPageKeys   = 10_000
+
+	streamRecheck = 10 * time.Minute
+)
+
+// keyRange is the etcd keys from start up to, but without, end.
+type keyRange struct{ start, end string }
+
+func keysUnder(prefix string) keyRange { return keyRange{prefix, clientv3.GetPrefixRangeEnd(prefix)} }
+func singleKey(key string) keyRange    { return keyRange{key, key + "\x00"} }
+
+func rangeOf(key string, recursive bool) keyRange {
+	if recursive {
+		return keysUnder(key)
+	}
+	return singleKey(key)
+}
+
+// cursor is a place in a range at one revision. Reading moves it forward.
+type cursor struct {
+	keys     keyRange // what is still unread
+	revision int64    // 0 until the first read, if any revision will do
+	keysOnly bool
+
+	read      int64 // keys passed so far
+	remaining int64 // keys after them, known once a read has returned
+}
+
+func (c *cursor) options(limit int64) []clientv3.OpOption {
+	options := []clientv3.OpOption{clientv3.WithRange(c.keys.end), clientv3.WithRev(c.revision), clientv3.WithLimit(limit)}
+	if c.keysOnly {
+		options = append(options, clientv3.WithKeysOnly())
+	}
+	return options
+}
+
+func (c *cursor) pass(kvs []*mvccpb.KeyValue, visit func([]*mvccpb.KeyValue) error) error {
+	if len(kvs) == 0 {
+		return nil
+	}
+	c.keys.start = string(kvs[len(kvs)-1].Key) + "\x00"
+	c.read += int64(len(kvs))
+	return visit(kvs)
+}
+
+// read hands visit the next limit keys, or all for 0, a few megabytes at a time.
+func (s *Store) read(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
+	before := c.read
+	if s.canStream() {
+		err := s.readStream(ctx, client, c, limit, visit)
+		switch code := status.Code(err); {
+		case code == codes.Unimplemented:
+			s.cluster.retryStreamAt.Store(time.Now().Add(streamRecheck).UnixNano())
+		case code != codes.ResourceExhausted && code != codes.Unavailable:
+			return err
+		}
+		// A stream names its revision last, so only a pinned one can be picked up midway.
+		if c.read > before && (c.revision == 0 || c.read-before == limit) {
+			return err
+		}
+	}
+	if limit > 0 {
+		limit -= c.read - before
+	}
+	return s.readPages(ctx, client, c, limit, visit)
+}
+
+func (s *Store) canStream() bool {
+	return utilfeature.DefaultFeatureGate.Enabled(features.EtcdRangeStream) && time.Now().UnixNano() >= s.cluster.retryStreamAt.Load()
+}
+
+func (s *Store) readStream(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) (err error) {
+	defer func(start time.Time) {
+		if status.Code(err) != codes.Unimplemented {
+			metrics.RecordEtcdRequest("listStream", s.resource, err, start)
+		}
+	}(time.Now())
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	chunks, err := client.KV.GetStream(ctx, c.keys.start, c.options(limit)...)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		// The client's goroutine ends only once its last chunk has been taken.
+		cancel()
+		for range chunks {
+		}
+	}()
+	before, complete := c.read, false
+	for chunk := range chunks {
+		if err := chunk.Err(); err != nil {
+			return err
+		}
+		if err := c.pass(chunk.Kvs, visit); err != nil {
+			return err
+		}
+		if chunk.Header != nil {
+			complete, c.remaining = true, chunk.Count-(c.read-before)
+			if c.revision == 0 {
+				c.revision = chunk.Header.Revision
+			}
+		}
+	}
+	if !complete {
+		return errors.New("etcd ended a range stream before its last chunk")
+	}
+	return nil
+}
+
+func (s *Store) readPages(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
+	stop, keys := c.read+limit, int64(firstPageKeys)
+	for limit == 0 || c.read < stop {
+		if limit > 0 {
+			keys = min(keys, stop-c.read)
+		}
+		start := time.Now()
+		page, err := client.KV.Get(ctx, c.keys.start, c.options(keys)...)
+		metrics.RecordEtcdRequest("list", s.resource, err, start)
+		if status.Code(err) == codes.ResourceExhausted && keys > 1 {
+			keys /= 2
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		if c.revision == 0 {
+			c.revision = page.Header.Revision
+		}
+		if page.More && len(page.Kvs) == 0 {
+			return errors.New("etcd promised more keys after an empty page")
+		}
+		c.remaining = page.Count - int64(len(page.Kvs))
+		keys = nextPageKeys(page.Kvs)
+		if err := c.pass(page.Kvs, visit); err != nil || !page.More {
+			return err
+		}
+	}
+	return nil
+}
+
+// nextPageKeys aims at pageBytes, but grows fourfold at most, as a few small values prove little.
+func nextPageKeys(page []*mvccpb.KeyValue) int64 {
+	bytes := int64(1)
+	for _, kv := range page {
+		bytes += int64(len(kv.Key) + len(kv.Value))
+	}
+	keys := int64(len(page))
+	return max(1, min(keys*pageBytes/bytes, 4*keys, maxPageKeys))
+}

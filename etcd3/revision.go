@@ -1,0 +1,112 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// maxReadQueueing is how long a read of the revision waits for the one before it. The limit
+// keeps a request that hangs on a lost member from holding up all the others.
+const maxReadQueueing = 10 * time.Millisecond
+
+// revisionReader reads etcd's current revision on behalf of all of a cluster's stores, and
+// owns the current timeline.
+//
+// Callers share a read only if it is sent after they arrive, which keeps it linearizable for
+// each of them. While one read is in flight, newcomers therefore gather in the next.
+type revisionReader struct {
+	kv clientv3.KV
+
+	mu        sync.Mutex // guards the fields below
+	sent      *revisionRead
+	gathering *revisionRead
+	line      *timeline
+}
+
+// revisionRead is run by the caller who made it. The results are set when done closes.
+type revisionRead struct {
+	done      chan struct{}
+	revision  int64
+	err       error
+	abandoned bool // the runner's context ended, which says nothing to the others
+}
+
+func newRevisionReader(kv clientv3.KV) *revisionReader {
+	return &revisionReader{kv: kv, line: newTimeline()}
+}
+
+// timeline returns the timeline that revisions read from now on belong to.
+func (r *revisionReader) timeline() *timeline {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.line.err() != nil {
+		r.line = newTimeline()
+	}
+	return r.line
+}
+
+// current returns a revision that etcd had at some moment during the call. Any key does for asking.
+func (r *revisionReader) current(ctx context.Context, key string) (int64, error) {
+	for {
+		r.mu.Lock()
+		read, previous := r.gathering, r.sent
+		if read == nil {
+			read = &revisionRead{done: make(chan struct{})}
+			r.gathering = read
+			r.mu.Unlock()
+			r.run(ctx, key, read, previous)
+			return read.revision, read.err
+		}
+		r.mu.Unlock()
+		select {
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		case <-read.done:
+			if !read.abandoned {
+				return read.revision, read.err
+			}
+		}
+	}
+}
+
+func (r *revisionReader) run(ctx context.Context, key string, read, previous *revisionRead) {
+	if previous != nil {
+		patience := time.NewTimer(maxReadQueueing)
+		select {
+		case <-previous.done:
+		case <-patience.C:
+		}
+		patience.Stop()
+	}
+	r.mu.Lock()
+	r.gathering, r.sent = nil, read
+	r.mu.Unlock()
+
+	read.revision, read.err = r.read(ctx, key)
+	read.abandoned = read.err != nil && (ctx.Err() != nil || errors.Is(read.err, context.DeadlineExceeded))
+
+	r.mu.Lock()
+	if r.sent == read {
+		r.sent = nil
+	}
+	r.mu.Unlock()
+	close(read.done)
+}
+
+func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
+	line := r.timeline()
+	floor := line.highest.Load()
+	resp, err := r.kv.Get(ctx, key, clientv3.WithCountOnly())
+	if err != nil {
+		return 0, err
+	}
+	if resp.Header.GetRevision() <= 0 {
+		return 0, errors.New("etcd answered without a revision")
+	}
+	line.checkRead(resp.Header, floor)
+	return resp.Header.Revision, nil
+}

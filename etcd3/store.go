@@ -1,0 +1,189 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/client/v3/kubernetes"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+// Config describes one resource's storage.
+type Config struct {
+	// Storage names the cluster, the codec, and how values are encrypted and compressed.
+	Storage *storagebackend.ConfigForResource
+	// ResourcePrefix starts every key of the resource, such as "/pods".
+	ResourcePrefix string
+	// NewFunc returns an empty object of the resource.
+	NewFunc func() runtime.Object
+	// ReverseKeyFunc finds the name and namespace in a key. Only watches that ask for
+	// WatchWithoutPrevKV need it.
+	ReverseKeyFunc storage.ReverseKeyFunc
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Storage == nil:
+		return errors.New("the storage configuration is missing")
+	case c.Storage.Type != storagebackend.StorageTypeUnset && c.Storage.Type != storagebackend.StorageTypeETCD3:
+		return fmt.Errorf("storage Type %q is not supported, only %q", c.Storage.Type, storagebackend.StorageTypeETCD3)
+	case len(c.Storage.Transport.ServerList) == 0:
+		return errors.New("the storage configuration's Transport.ServerList names no etcd server")
+	case c.Storage.Codec == nil:
+		return errors.New("the storage configuration has no Codec")
+	case c.Storage.CompactionInterval < 0:
+		return fmt.Errorf("CompactionInterval must not be negative, got %v", c.Storage.CompactionInterval)
+	case !strings.HasPrefix(c.ResourcePrefix, "/") || c.ResourcePrefix == "/":
+		return fmt.Errorf("ResourcePrefix must be a slash followed by a name, got %q", c.ResourcePrefix)
+	case c.NewFunc == nil:
+		return errors.New("NewFunc is missing")
+	}
+	return nil
+}
+
+// Store is one resource in etcd, without a cache.
+type Store struct {
+	cluster  *cluster
+	resource schema.GroupResource
+	// etcd's key is backendPrefix followed by the caller's key, which starts with resourcePrefix.
+	backendPrefix  string
+	resourcePrefix string
+	newFunc        func() runtime.Object
+	reverseKey     storage.ReverseKeyFunc
+
+	values  values
+	leases  *leases
+	watches watchSet
+	keys    atomic.Pointer[storage.KeysFunc]
+	close   func()
+}
+
+var _ storage.Interface = (*Store)(nil)
+
+// Open returns the store that config describes. It fails if etcd cannot be reached in 20 seconds.
+func (p *Pool) Open(config Config) (*Store, error) {
+	if err := config.validate(); err != nil {
+		return nil, err
+	}
+	c, release, err := p.acquire(config.Storage.Transport)
+	if err != nil {
+		return nil, err
+	}
+	metrics.Register()
+	c.compactor.request(config.Storage.CompactionInterval)
+	s := &Store{
+		cluster:        c,
+		resource:       config.Storage.GroupResource,
+		backendPrefix:  strings.TrimSuffix(path.Join("/", config.Storage.Prefix), "/"),
+		resourcePrefix: config.ResourcePrefix,
+		newFunc:        config.NewFunc,
+		reverseKey:     config.ReverseKeyFunc,
+		values:         newValues(config.Storage),
+		leases:         newLeases(c.requests.Lease, config.Storage.LeaseManagerConfig),
+	}
+	s.close = sync.OnceFunc(func() {
+		s.watches.close()
+		release()
+	})
+	return s, nil
+}
+
+// Close ends the store's watches and gives its connections back to the pool. Stop its feeds first.
+func (s *Store) Close() { s.close() }
+
+// Versioner implements storage.Interface.
+func (s *Store) Versioner() storage.Versioner { return versioner }
+
+// ReadinessCheck implements storage.Interface. An open store is ready.
+func (s *Store) ReadinessCheck() error { return nil }
+
+// CompactRevision implements storage.Interface.
+func (s *Store) CompactRevision() int64 { return s.cluster.compactor.announced.Load() }
+
+// GetCurrentResourceVersion implements storage.Interface.
+func (s *Store) GetCurrentResourceVersion(ctx context.Context) (uint64, error) {
+	revision, err := s.currentRevision(ctx)
+	return uint64(revision), err
+}
+
+func (s *Store) currentRevision(ctx context.Context) (int64, error) {
+	start := time.Now()
+	revision, err := s.cluster.revisions.current(ctx, s.backendPrefix+s.resourcePrefix)
+	metrics.RecordEtcdRequest("getCurrentResourceVersion", s.resource, err, start)
+	return revision, err
+}
+
+// Get implements storage.Interface.
+func (s *Store) Get(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) error {
+	etcdKey, err := s.etcdKey(key, false)
+	if err != nil {
+		return err
+	}
+	ctx, end := telemetry.Trace(ctx, "Get etcd3", s.resource, key)
+	defer end()
+	resp, err := s.get(ctx, "get", etcdKey, 0)
+	if err != nil {
+		return err
+	}
+	if err := checkNotOlder(resp.Revision, opts.ResourceVersion); err != nil {
+		return err
+	}
+	switch {
+	case resp.KV != nil:
+	case opts.IgnoreNotFound:
+		return runtime.SetZeroValue(out)
+	default:
+		return storage.NewKeyNotFoundError(etcdKey, resp.Revision)
+	}
+	plain, _, err := s.values.open(ctx, etcdKey, resp.KV.Value)
+	if err != nil {
+		err = storage.NewInternalError(err)
+	} else {
+		_, err = s.values.decode(plain, resp.KV.ModRevision, out)
+	}
+	if corrupt, ok := errors.AsType[*corruptError](err); ok {
+		return storage.NewCorruptObjError(key, corrupt)
+	}
+	return err
+}
+
+func (s *Store) get(ctx context.Context, verb, etcdKey string, revision int64) (kubernetes.GetResponse, error) {
+	start := time.Now()
+	resp, err := s.cluster.requests.Kubernetes.Get(ctx, etcdKey, kubernetes.GetOptions{Revision: revision})
+	metrics.RecordEtcdRequest(verb, s.resource, err, start)
+	return resp, err
+}
+
+func (s *Store) etcdKey(key string, recursive bool) (string, error) {
+	key, err := storage.PrepareKey(s.resourcePrefix, key, recursive)
+	if err != nil {
+		return "", err
+	}
+	return s.backendPrefix + key, nil
+}
+
+// allKeys is the range of the whole resource.
+func (s *Store) allKeys() keyRange {
+	return keysUnder(s.backendPrefix + strings.TrimSuffix(s.resourcePrefix, "/") + "/")
+}
+
+// checkNotOlder fails if a read at the revision is older than the client asked for.
+func checkNotOlder(revision int64, resourceVersion string) error {
+	wanted, err := versioner.ParseResourceVersion(resourceVersion)
+	if err == nil && wanted > uint64(revision) {
+		return storage.NewTooLargeResourceVersionError(wanted, uint64(revision), 0)
+	}
+	return err
+}

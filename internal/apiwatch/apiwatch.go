@@ -1,0 +1,62 @@
+// Package apiwatch holds the conventions of the watch API that etcd's watches and the cache's share.
+package apiwatch
+
+import (
+	"errors"
+	"math"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/storage"
+)
+
+// Revision checks a watch's options, and returns the revision that they name, or 0.
+func Revision(opts storage.ListOptions) (int64, error) {
+	if opts.WatchWithoutPrevKV && !opts.Predicate.Empty() {
+		return 0, apierrors.NewInternalError(errors.New("watchWithoutPrevKV requires an empty predicate"))
+	}
+	return ParseRevision(opts.ResourceVersion)
+}
+
+// ParseRevision turns "" into 0, and a number beyond etcd's range into the largest within it.
+func ParseRevision(resourceVersion string) (int64, error) {
+	revision, err := storage.APIObjectVersioner{}.ParseResourceVersion(resourceVersion)
+	return int64(min(revision, math.MaxInt64)), err
+}
+
+// WantsInitialEvents reports whether the watch starts with what exists.
+func WantsInitialEvents(opts storage.ListOptions, revision int64) bool {
+	if opts.SendInitialEvents != nil {
+		return *opts.SendInitialEvents
+	}
+	return revision == 0
+}
+
+// WantsEndBookmark reports whether a bookmark closes the initial events.
+func WantsEndBookmark(opts storage.ListOptions) bool {
+	return opts.SendInitialEvents != nil && *opts.SendInitialEvents && opts.Predicate.AllowWatchBookmarks
+}
+
+// ErrorEvent is the last event of a watch that fails.
+func ErrorEvent(err error) watch.Event {
+	var known apierrors.APIStatus
+	if !errors.As(err, &known) {
+		known = apierrors.NewInternalError(err)
+	}
+	return watch.Event{Type: watch.Error, Object: new(known.Status())}
+}
+
+// Failed returns a watch that consists of the error.
+func Failed(err error) watch.Interface { return ended(ErrorEvent(err)) }
+
+// Closed returns a watch that has ended without an error.
+func Closed() watch.Interface { return ended() }
+
+func ended(events ...watch.Event) watch.Interface {
+	result := make(chan watch.Event, len(events))
+	for _, event := range events {
+		result <- event
+	}
+	close(result)
+	return watch.NewProxyWatcher(result)
+}

@@ -18,3 +18,24 @@ bin/etcd-%:
 run:
 	go build -o bin/ ./example/cmd/crowsnest-example
 	@exec bin/crowsnest-example $(ARGS)
+
+## Drive the example behind a real kube-apiserver; needs kube-apiserver, kubectl and curl on PATH.
+.PHONY: e2e
+e2e:
+	go test -tags e2e -count=1 -timeout 20m -v ./integration/e2e
+
+## Check that the last commit can be fetched, built against and installed from outside the checkout.
+.PHONY: install-test
+install-test:
+	go mod download
+	go test -tags install -count=1 -timeout 20m ./integration/install
+
+## Measure Crowsnest beside the stock cacher (about 18 minutes). Pass flags in BENCH; see bench/README.md.
+.PHONY: bench
+bench:
+	go run ./bench $(value BENCH)
+
+## Run every benchmark row at a small size; fails only if a run is invalid.
+.PHONY: bench-quick
+bench-quick:
+	go run ./bench -quick -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)

@@ -1,0 +1,115 @@
+package suite
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/server/v3/embed"
+)
+
+const (
+	roleVariable  = "CROWSNEST_BENCH_ROLE"
+	etcdRole      = "etcd"
+	contenderRole = "contender"
+)
+
+// RunIfChild does the work of a process that the driver started, and exits. In any other it returns.
+func RunIfChild() {
+	var err error
+	switch os.Getenv(roleVariable) {
+	case etcdRole:
+		err = runEtcd(os.Args[1])
+	case contenderRole:
+		err = runContender()
+	default:
+		return
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// A pipe is one end of the link between driver and child: the child's standard input and output.
+type pipe struct {
+	io.Reader
+	io.WriteCloser
+}
+
+// lifeline is a child's standard input. It ends when the driver does, even if that was killed, and
+// takes the child with it.
+type lifeline struct{}
+
+func (lifeline) Read(p []byte) (int, error) {
+	n, err := os.Stdin.Read(p)
+	if err != nil {
+		os.Exit(1)
+	}
+	return n, nil
+}
+
+func startChild(ctx context.Context, role string, logs *os.File, args ...string) (cmd *exec.Cmd, link pipe, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, link, err
+	}
+	cmd = exec.CommandContext(ctx, self, args...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), logs
+	if link.WriteCloser, err = cmd.StdinPipe(); err != nil {
+		return nil, link, err
+	}
+	if link.Reader, err = cmd.StdoutPipe(); err != nil {
+		return nil, link, err
+	}
+	return cmd, link, cmd.Start()
+}
+
+func startEtcd(ctx context.Context, logs *os.File) (endpoint string, stop func(), err error) {
+	dir, err := os.MkdirTemp("", "crowsnest-bench-")
+	if err != nil {
+		return "", nil, err
+	}
+	cmd, link, err := startChild(ctx, etcdRole, logs, dir)
+	if err != nil {
+		_ = os.RemoveAll(dir)
+		return "", nil, err
+	}
+	stop = func() {
+		_ = link.Close()
+		_ = cmd.Wait()
+		_ = os.RemoveAll(dir)
+	}
+	line, err := bufio.NewReader(link).ReadString('\n')
+	if err != nil {
+		stop()
+		return "", nil, err
+	}
+	return strings.TrimSpace(line), stop, nil
+}
+
+func runEtcd(dir string) error {
+	config := embed.NewConfig()
+	loopback := []url.URL{{Scheme: "http", Host: "127.0.0.1:0"}}
+	config.ListenClientUrls, config.AdvertiseClientUrls = loopback, loopback
+	config.ListenPeerUrls, config.AdvertisePeerUrls = loopback, loopback
+	config.InitialCluster = config.InitialClusterFromName(config.Name)
+	config.Dir, config.LogLevel, config.EnableGRPCGateway = dir, "error", false
+	config.UnsafeNoFsync, config.QuotaBackendBytes, config.MaxTxnOps = true, 8<<30, maxBatch
+	config.WatchProgressNotifyInterval = 5 * time.Second // As kubeadm sets it.
+	etcd, err := embed.StartEtcd(config)
+	if err != nil {
+		return err
+	}
+	<-etcd.Server.ReadyNotify()
+	fmt.Println("http://" + etcd.Clients[0].Addr().String())
+	_, _ = io.Copy(io.Discard, os.Stdin)
+	return os.RemoveAll(dir)
+}

@@ -1,0 +1,116 @@
+package suite
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/bench/internal/check"
+	"github.com/crowsnest/crowsnest/bench/internal/dataset"
+	"github.com/crowsnest/crowsnest/bench/internal/report"
+)
+
+const (
+	jsonFormat     = runtime.ContentTypeJSON
+	protobufFormat = runtime.ContentTypeProtobuf
+
+	// watchListQuery is what an informer sends when it starts.
+	watchListQuery = "?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
+
+	// staysWarm is well under the time for which Crowsnest keeps what nobody reads.
+	staysWarm = 15 * time.Second
+)
+
+// nativeFormat is the format in which the shape is stored.
+func (t *trial) nativeFormat() string {
+	if t.Dataset.Shape == dataset.Unstructured {
+		return jsonFormat
+	}
+	return protobufFormat
+}
+
+func (t *trial) collectionPath() string  { return t.server.Path("", "") }
+func (t *trial) objectPath(i int) string { return t.server.Path(dataset.Namespace(i), dataset.Name(i)) }
+
+func (t *trial) request(ctx context.Context, target, format string) *http.Request {
+	path, query, _ := strings.Cut(target, "?")
+	request := http.Request{Method: http.MethodGet, URL: &url.URL{Path: path, RawQuery: query}, Header: http.Header{"Accept": {format}}}
+	return request.WithContext(ctx)
+}
+
+// A response is a sink for anything but a watch. It keeps the stamps, and the first bytes.
+type response struct {
+	check.Scanner
+	header http.Header
+	status int
+	head   []byte
+}
+
+func (r *response) Header() http.Header    { return r.header }
+func (r *response) WriteHeader(status int) { r.status = status }
+
+func (r *response) Write(p []byte) (int, error) {
+	r.head = append(r.head, p[:min(len(p), cap(r.head)-len(r.head))]...)
+	return r.Scanner.Write(p)
+}
+
+func (t *trial) fetch(request *http.Request) (*response, error) {
+	r := &response{header: http.Header{}, head: make([]byte, 0, 512)}
+	t.server.ServeHTTP(r, request)
+	if r.status != http.StatusOK {
+		return nil, fmt.Errorf("%s %s: status %d: %q", request.Method, request.URL, r.status, r.head)
+	}
+	return r, nil
+}
+
+// read makes a get or list request, and fails unless the response holds what it should.
+func (t *trial) read(target, format string, want check.Tally) error {
+	r, err := t.fetch(t.request(context.Background(), target, format))
+	if err != nil {
+		return err
+	}
+	return r.Tally.SameVersions(want)
+}
+
+// A warmth is a kind of request that goes over all objects.
+type warmth struct {
+	watch  bool
+	format string
+}
+
+func (t *trial) touch(kind warmth) { t.warmed[kind] = time.Now() }
+
+// readAll makes n such requests at once.
+func (t *trial) readAll(kind warmth, n int, want check.Tally) error {
+	defer t.touch(kind)
+	return parallel(n, func(int) error {
+		if !kind.watch {
+			return t.read(t.collectionPath(), kind.format, want)
+		}
+		w := &watcher{initial: true}
+		if err := w.run(context.Background(), t, watchListQuery, kind.format); err != nil {
+			return err
+		}
+		return w.tally.SameVersions(want)
+	})
+}
+
+// warmUp makes one such request, unless a cache has just served one. It returns the collection's tally.
+func (t *trial) warmUp(kind warmth) (check.Tally, error) {
+	want, err := t.contents()
+	if err != nil || t.Contender == report.Uncached || time.Since(t.warmed[kind]) < staysWarm {
+		return want, err
+	}
+	return want, t.readAll(kind, 1, want)
+}
+
+// cpuOfReadAll measures readAll.
+func (t *trial) cpuOfReadAll(kind warmth, n int, want check.Tally) (float64, error) {
+	c, err := t.measure("", func() error { return t.readAll(kind, n, want) })
+	return c.cpu, err
+}

@@ -1,0 +1,68 @@
+package suite
+
+import (
+	"errors"
+	"runtime"
+	"time"
+
+	"github.com/crowsnest/crowsnest/bench/internal/report"
+)
+
+func afterFill(t *trial) error {
+	heap := t.addedHeap()
+	gc, err := t.cpuPerCall("gc", 300*time.Millisecond, func(int) error {
+		runtime.GC()
+		return nil
+	})
+	return errors.Join(err,
+		t.record(t.fill.wall, heap, gc),
+		t.recordQuotient(3, report.Bytes, heap, float64(t.storedBytes)))
+}
+
+func ingest(t *trial) error {
+	cpu, err := t.cpuPerIngestedWrite(t.Dataset.Objects)
+	if err != nil {
+		return err
+	}
+	return t.record(cpu, t.addedHeap())
+}
+
+// cpuPerIngestedWrite rewrites the first n objects, each in a revision of its own.
+func (t *trial) cpuPerIngestedWrite(n int) (float64, error) {
+	c, err := t.measure("ingest", func() error {
+		_, err := t.write(Writes{Indexes: sequence(n, n)})
+		return err
+	})
+	return c.cpu / float64(n), err
+}
+
+func rewriteFiveTimes(t *trial) error {
+	_, err := t.measure("", func() (err error) {
+		for i := 0; i < 5 && err == nil; i++ {
+			_, err = t.write(Writes{Indexes: sequence(t.Dataset.Objects, t.Dataset.Objects), Batched: true})
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return t.recordQuotient(0, report.Bytes, t.addedHeap(), float64(t.storedBytes))
+}
+
+func peakOfLists(t *trial) error { return t.recordPeak(warmth{format: jsonFormat}, 20) }
+
+func peakOfWatchLists(t *trial) error {
+	return t.recordPeak(warmth{watch: true, format: t.nativeFormat()}, 50)
+}
+
+func (t *trial) recordPeak(kind warmth, clients int) error {
+	want, err := t.contents()
+	if err := errors.Join(err, resetPeakRSS()); err != nil {
+		return err
+	}
+	if _, err := t.cpuOfReadAll(kind, t.many(clients), want); err != nil {
+		return err
+	}
+	peak, err := peakRSS()
+	return errors.Join(err, t.record(peak))
+}

@@ -1,0 +1,76 @@
+//go:build install
+
+package install
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+)
+
+func TestGoGetByGitBuildsTheReadmeSnippet(t *testing.T) { buildSnippet(t, releaseByGit(t)) }
+
+func TestGoGetOfAZipBuildsTheReadmeSnippet(t *testing.T) { buildSnippet(t, releaseByZip(t)) }
+
+// buildSnippet makes the README's first Go block the only file of a new module.
+func buildSnippet(t *testing.T, r *release) {
+	_, snippet, _ := strings.Cut(committed(t, "README.md"), "```go\n")
+	snippet, _, _ = strings.Cut(snippet, "```")
+	if !strings.Contains(snippet, "cacher.Wrap(") {
+		t.Fatalf("the README's first Go block does not call cacher.Wrap:\n%s", snippet)
+	}
+	dir := t.TempDir()
+	check(t, os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(snippet), 0o644))
+
+	run(t, dir, r.env, "go", "mod", "init", "example.com/adopter")
+	run(t, dir, r.env, "go", "get", module+"/cacher@"+r.version)
+	run(t, dir, r.env, "go", "get", ".") // for what the snippet imports besides
+	run(t, dir, r.env, "go", "build", ".")
+	if got := run(t, dir, r.env, "go", "list", "-f", "{{.Module.Version}}", module+"/cacher"); got != r.version {
+		t.Errorf("built against version %q, want %s", got, r.version)
+	}
+}
+
+func TestGoInstallGivesAnExampleThatRuns(t *testing.T) {
+	r, bin, dir := releaseByZip(t), t.TempDir(), t.TempDir()
+	run(t, dir, append(r.env, "GOBIN="+bin), "go", "install", module+"/example/cmd/crowsnest-example@"+r.version)
+
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	server := exec.CommandContext(ctx, filepath.Join(bin, "crowsnest-example"), "--secure-port=0")
+	server.Dir, server.Stderr = dir, t.Output()
+	stdout, err := server.StdoutPipe()
+	check(t, err)
+	check(t, server.Start())
+	defer func() {
+		cancel()
+		_ = server.Wait() // already done, unless the test failed early
+	}()
+	for lines := bufio.NewScanner(stdout); !strings.HasPrefix(lines.Text(), "Serving on"); {
+		if !lines.Scan() {
+			t.Fatal("the server never said that it serves")
+		}
+	}
+
+	config, err := clientcmd.BuildConfigFromFlags("", filepath.Join(dir, ".run", "kubeconfig"))
+	check(t, err)
+	_, err = dynamic.NewForConfigOrDie(config).Resource(v1alpha1.Ships).Namespace("default").Get(ctx, "albatross", metav1.GetOptions{})
+	check(t, err)
+
+	check(t, server.Process.Signal(os.Interrupt))
+	_, err = io.Copy(io.Discard, stdout)
+	check(t, err)
+	check(t, server.Wait())
+}

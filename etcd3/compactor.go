@@ -10,6 +10,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	upstream "k8s.io/apiserver/pkg/storage/etcd3"
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 // compactKey is where every API server on a cluster announces the revision that it is about
@@ -93,7 +95,7 @@ func (c *compactor) take(ctx context.Context, turn *compactTurn) (err error) {
 func (c *compactor) observe(ctx context.Context) {
 	for {
 		err := c.follow(ctx)
-		if !sleep(ctx, compactRetry) {
+		if !pause.For(ctx, compactRetry) {
 			return
 		}
 		klog.FromContext(ctx).V(2).Info("Reading the compacted revision again", "reason", err)

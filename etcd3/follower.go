@@ -13,7 +13,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 var (
@@ -65,7 +66,7 @@ type brokenError struct{ error }
 func (f *follower) run(ctx context.Context, after int64, deliver deliverFunc) error {
 	ctx, cancel := f.line.bind(ctx)
 	defer cancel()
-	delay := minResumeDelay
+	retry := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}
 	for resuming := false; ; resuming = true {
 		opened := time.Now()
 		err := f.follow(ctx, &after, resuming, deliver)
@@ -80,12 +81,11 @@ func (f *follower) run(ctx context.Context, after int64, deliver deliverFunc) er
 			f.onBreak(broken.error)
 		}
 		if time.Since(opened) > maxResumeDelay {
-			delay = minResumeDelay
+			retry.Reset()
 		}
-		if !sleep(ctx, wait.Jitter(delay, 1)) {
+		if !retry.Wait(ctx) {
 			return context.Cause(ctx)
 		}
-		delay = min(2*delay, maxResumeDelay)
 	}
 }
 

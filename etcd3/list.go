@@ -58,7 +58,7 @@ func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOption
 	case len(p.failures) > 0:
 		return p.failures.err(s.resource)
 	}
-	if err := checkNotOlder(c.revision, opts.ResourceVersion); err != nil {
+	if err := checkNotOlder(ctx, c.revision, opts.ResourceVersion); err != nil {
 		return err
 	}
 	return items.Finish(opts, apilist.End{

@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/crowsnest/crowsnest/internal/pause"
 	"github.com/crowsnest/crowsnest/ringbuffer"
 )
 
@@ -51,7 +52,7 @@ func (p *past) read(ctx context.Context, line *timeline) error {
 	defer wg.Wait()
 	defer cancel()
 	wg.Go(func() {
-		for sleep(ctx, pastProgressInterval) {
+		for pause.For(ctx, pastProgressInterval) {
 			f.requestProgress()
 		}
 	})

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
@@ -137,7 +138,7 @@ func (s *Store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	if err != nil {
 		return err
 	}
-	if err := checkNotOlder(resp.Revision, opts.ResourceVersion); err != nil {
+	if err := checkNotOlder(ctx, resp.Revision, opts.ResourceVersion); err != nil {
 		return err
 	}
 	switch {
@@ -180,10 +181,10 @@ func (s *Store) allKeys() keyRange {
 }
 
 // checkNotOlder fails if a read at the revision is older than the client asked for.
-func checkNotOlder(revision int64, resourceVersion string) error {
-	wanted, err := versioner.ParseResourceVersion(resourceVersion)
-	if err == nil && wanted > uint64(revision) {
-		return storage.NewTooLargeResourceVersionError(wanted, uint64(revision), 0)
+func checkNotOlder(ctx context.Context, revision int64, resourceVersion string) error {
+	wanted, err := apiwatch.ParseRevision(ctx, resourceVersion)
+	if err == nil && wanted > revision {
+		return storage.NewTooLargeResourceVersionError(uint64(wanted), uint64(revision), 0)
 	}
 	return err
 }

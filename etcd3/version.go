@@ -11,6 +11,8 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/feature"
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 const (
@@ -46,7 +48,7 @@ func (v *versionCheck) run(ctx context.Context) {
 	var wg sync.WaitGroup
 	for _, endpoint := range v.client.Endpoints() {
 		wg.Go(func() {
-			for sleep(ctx, v.ask(ctx, endpoint)) {
+			for pause.For(ctx, v.ask(ctx, endpoint)) {
 			}
 		})
 	}
@@ -94,17 +96,5 @@ func progressIsSafe(release string) bool {
 		return v.Patch() >= 31
 	default:
 		return v.AtLeast(version.MustParseSemantic("3.5.13"))
-	}
-}
-
-// sleep reports whether the time passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -30,7 +30,7 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 	if err != nil {
 		return nil, err
 	}
-	after, err := apiwatch.Revision(opts)
+	after, err := apiwatch.Revision(ctx, opts)
 	if err != nil {
 		return nil, err
 	}

@@ -2,25 +2,35 @@
 package apiwatch
 
 import (
+	"context"
 	"errors"
 	"math"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/storage"
 )
 
 // Revision checks a watch's options, and returns the revision that they name, or 0.
-func Revision(opts storage.ListOptions) (int64, error) {
+func Revision(ctx context.Context, opts storage.ListOptions) (int64, error) {
 	if opts.WatchWithoutPrevKV && !opts.Predicate.Empty() {
 		return 0, apierrors.NewInternalError(errors.New("watchWithoutPrevKV requires an empty predicate"))
 	}
-	return ParseRevision(opts.ResourceVersion)
+	return ParseRevision(ctx, opts.ResourceVersion)
 }
 
 // ParseRevision turns "" into 0, and a number beyond etcd's range into the largest within it.
-func ParseRevision(resourceVersion string) (int64, error) {
+//
+// Callers in the process expect the versioner's own error for a malformed one. That has no HTTP
+// status and would reach a client as 500, so requests from outside get a 400.
+func ParseRevision(ctx context.Context, resourceVersion string) (int64, error) {
 	revision, err := storage.APIObjectVersioner{}.ParseResourceVersion(resourceVersion)
+	if err != nil {
+		if _, overHTTP := request.RequestInfoFrom(ctx); overHTTP {
+			err = apierrors.NewBadRequest(err.Error())
+		}
+	}
 	return int64(min(revision, math.MaxInt64)), err
 }
 

@@ -1,0 +1,149 @@
+package cacher
+
+import (
+	"context"
+	"time"
+
+	"k8s.io/klog/v2"
+)
+
+const (
+	// backfillWindow is how long after the fill clients of the server before may still turn up.
+	backfillWindow = 5 * time.Minute
+	// backfillTimeout and backfillBytes cover all rounds together.
+	backfillTimeout = 20 * time.Second
+	backfillBytes   = 128 << 20
+	// etcd scans every revision in a round, of all resources. So rounds start short, and each goes
+	// backfillGrowth times as far back as the one before.
+	firstBackfillDepth = 1024
+	backfillGrowth     = 4
+)
+
+// backfill extends a new cache's history backwards from etcd's, so that watches resume across a
+// restart. One goroutine serves all who ask, in turn: most find that an earlier round covered them.
+type backfill struct {
+	oldest   int64 // no round goes further back
+	requests chan backfillRequest
+	over     chan struct{}
+
+	// These belong to the goroutine.
+	filledAt  int64
+	timeLeft  time.Duration
+	bytesLeft int64
+}
+
+type backfillRequest struct {
+	revision int64
+	done     chan struct{}
+}
+
+func (s *session) startBackfill(allowed bool) {
+	limits, filledAt := s.store.cacher.settings, s.cache.Snapshot().Revision()
+	s.backfill = backfill{
+		oldest:    max(1, filledAt-limits.BackfillRevisions),
+		requests:  make(chan backfillRequest),
+		over:      make(chan struct{}),
+		filledAt:  filledAt,
+		timeLeft:  backfillTimeout,
+		bytesLeft: min(backfillBytes, limits.MemoryBudget/2),
+	}
+	s.wg.Go(func() {
+		defer close(s.backfill.over)
+		window := time.After(backfillWindow)
+		for allowed {
+			select {
+			case request := <-s.backfill.requests:
+				allowed = s.backfillTo(request.revision)
+				close(request.done)
+			case <-window:
+				return
+			case <-s.ctx.Done():
+				return
+			}
+		}
+	})
+}
+
+// reachBack returns when history reaches the revision, or will not.
+func (s *session) reachBack(ctx context.Context, revision int64) {
+	// Without progress notifications, a round could not tell that it has read everything.
+	if floor, open := s.cache.HistoryFloor(); revision >= floor || !open || revision < s.backfill.oldest || !s.feed.HasProgress() {
+		return
+	}
+	request := backfillRequest{revision: revision, done: make(chan struct{})}
+	select {
+	case s.backfill.requests <- request:
+		select {
+		case <-request.done:
+		case <-ctx.Done():
+		}
+	case <-s.backfill.over:
+	case <-ctx.Done():
+	}
+}
+
+// backfillTo runs a round if one is needed, and reports whether another could get further.
+func (s *session) backfillTo(revision int64) bool {
+	b := &s.backfill
+	floor, open := s.cache.HistoryFloor()
+	if revision >= floor || !open {
+		return open
+	}
+	depth := int64(firstBackfillDepth)
+	for b.filledAt-depth > revision {
+		depth *= backfillGrowth
+	}
+	target := max(b.filledAt-depth, b.oldest)
+
+	started := time.Now()
+	ctx, cancel := context.WithTimeout(s.ctx, b.timeLeft)
+	defer cancel()
+	reached, err := s.backfillRound(ctx, target, floor)
+	b.timeLeft -= time.Since(started)
+	switch {
+	case err != nil:
+		s.store.metrics.Backfilled("failed")
+		klog.FromContext(ctx).Error(err, "Could not read etcd's history; older watches get 410", "revision", floor)
+	case reached > target:
+		s.store.metrics.Backfilled("partial")
+		klog.FromContext(ctx).V(2).Info("etcd's history is compacted or too large; older watches get 410", "revision", reached)
+	default:
+		s.store.metrics.Backfilled("complete")
+	}
+	return err == nil && reached == target
+}
+
+func (s *session) backfillRound(ctx context.Context, after, upTo int64) (reached int64, err error) {
+	records, reached, err := s.feed.Past(ctx, after, upTo, s.backfill.bytesLeft)
+	if err != nil {
+		return 0, err
+	}
+	// Only a key's first change brings a previous value that is not another change's result.
+	all := records
+	previous := make([]int, len(records)) // indexes into all, or -1
+	latest := map[string]int{}
+	for i, r := range records {
+		before, seen := latest[r.Key]
+		switch {
+		case r.Previous == nil:
+			before = -1
+		case !seen:
+			before, all = len(all), append(all, *r.Previous)
+			s.backfill.bytesLeft -= int64(len(r.Previous.Value))
+		}
+		s.backfill.bytesLeft -= int64(len(r.Value))
+		previous[i], latest[r.Key] = before, i
+	}
+	entries, err := s.decodeMissing(ctx, all)
+	if err != nil {
+		return 0, err
+	}
+	changes := changesOf(records, entries)
+	for i, before := range previous {
+		if before >= 0 {
+			changes[i].Previous = entries[before]
+		}
+	}
+	s.cache.Backfill(changes, reached, upTo)
+	return reached, nil
+}

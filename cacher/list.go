@@ -1,0 +1,190 @@
+package cacher
+
+import (
+	"context"
+	"errors"
+	"iter"
+	"math"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/storage"
+	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
+
+	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache"
+)
+
+// errBeyondHistory sends an exact list to etcd, which may still have the revision.
+var errBeyondHistory = errors.New("the revision is not in the cache's history")
+
+// listRequest is a GetList whose options have been checked.
+type listRequest struct {
+	read
+	opts     storage.ListOptions
+	key      string
+	from     string // where a continued list resumes
+	selector *watchcache.Selector
+}
+
+func (s *store) parseList(ctx context.Context, key string, opts storage.ListOptions) (l listRequest, err error) {
+	l.opts = opts
+	if l.key, err = storage.PrepareKey(s.resourcePrefix, key, opts.Recursive); err != nil {
+		return l, err
+	}
+	var pinned int64
+	if pinned, l.from, err = storage.ValidateListOptions(l.key, s.Versioner(), opts); err != nil {
+		return l, err
+	}
+	switch {
+	case pinned > 0:
+		l.read = read{consistency: exact, revision: pinned}
+	case l.from != "":
+		l.read = read{consistency: linearizable}
+	default:
+		if l.read, err = readOf(ctx, opts.ResourceVersion); err != nil {
+			return l, err
+		}
+	}
+	switch p := opts.Predicate; {
+	case !opts.Recursive:
+		l.shape = singleKey
+	case p.Limit > 0 && (p.Label == nil || p.Label.Empty()) && (p.Field == nil || p.Field.Empty()):
+		l.shape = smallList
+	default:
+		l.shape = largeList
+	}
+	l.selector, err = watchcache.NewSelector(l.key, opts.Recursive, opts.Predicate)
+	return l, err
+}
+
+// GetList implements storage.Interface.
+func (s *store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	l, err := s.parseList(ctx, key, opts)
+	if err != nil {
+		return err
+	}
+	session, err := s.sessionFor(ctx, l.key, l.read)
+	if err != nil {
+		return err
+	}
+	fromEtcd := func() error { return s.etcd.GetList(ctx, key, opts, list) }
+	if session == nil {
+		return fromEtcd()
+	}
+	ctx, end := telemetry.Trace(ctx, "cacher.GetList", s.cacheConfig.Resource, key)
+	defer end()
+
+	err = session.list(ctx, l, list)
+	lagging := errors.Is(err, errLagging)
+	switch {
+	case lagging && opts.Recursive:
+		err = s.fallBack(fromEtcd)
+	case lagging || errors.Is(err, errBeyondHistory):
+		err = fromEtcd()
+	}
+	s.countConsistentRead(l.read, lagging, err)
+	return err
+}
+
+func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) error {
+	items, err := apilist.Of(list)
+	if err != nil {
+		return err
+	}
+	s.cache.Index(l.selector)
+	snapshot, err := s.snapshot(ctx, l.read)
+	if err != nil {
+		return err
+	}
+	if l.consistency == exact {
+		if snapshot = s.cache.At(l.revision); snapshot == nil {
+			return errBeyondHistory
+		}
+	}
+	entries, end := s.store.page(ctx, snapshot, l)
+	if err := s.checkReadable(snapshot, l, end); err != nil {
+		return err
+	}
+	if end.More {
+		s.cache.Keep(snapshot)
+	}
+
+	loan := s.cache.Borrow(entries)
+	// A request's context ends when its response has been written. One without a deadline is not
+	// a request's, and may never end.
+	if _, isRequest := ctx.Deadline(); isRequest && len(entries) >= minHeldLoan {
+		defer context.AfterFunc(ctx, loan.Return)
+	} else {
+		defer loan.Return()
+	}
+	items.Reserve(len(entries))
+	for obj := range loan.Objects() {
+		if err := items.Append(obj); err != nil {
+			return err
+		}
+	}
+	stock.RecordListCacheMetrics(s.store.cacheConfig.Resource, "", len(entries), len(entries))
+	return items.Finish(l.opts, end)
+}
+
+// minHeldLoan is the size from which a list is worth sharing for as long as it is being sent.
+const minHeldLoan = 64
+
+// page selects the entries of one response.
+func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listRequest) ([]*watchcache.Entry, apilist.End) {
+	end := apilist.End{Revision: snapshot.Revision(), Prefix: l.key}
+	limit := math.MaxInt
+	// Clients that list at "0" count on getting everything, as they do from the stock cacher.
+	if l.opts.Predicate.Limit > 0 && l.opts.ResourceVersion != "0" {
+		limit = int(min(l.opts.Predicate.Limit, math.MaxInt))
+	}
+	var entries []*watchcache.Entry
+	if l.opts.Predicate.Empty() {
+		end.Total = int64(snapshot.Count(l.selector, l.from))
+		entries = make([]*watchcache.Entry, 0, min(int(end.Total), limit))
+	}
+	if entries = take(snapshot.Select(l.selector, l.from), entries, limit); len(entries) < limit {
+		return entries, end
+	}
+
+	// Any further key earns a continue token, matching or not, as finding out could take a scan
+	// and etcd does not either. Only through an index that it declared does a registry expect better.
+	end.LastKey = entries[limit-1].Key()
+	next := end.LastKey + "\x00"
+	isDeclared := func(m storage.MatchValue) bool { return s.declared[m.IndexName] != nil }
+	if l.consistency != exact && slices.ContainsFunc(l.opts.Predicate.MatcherIndex(ctx), isDeclared) {
+		end.More = len(take(snapshot.Select(l.selector, next), nil, 1)) > 0
+	} else {
+		end.More = snapshot.Count(l.selector, next) > 0
+	}
+	return entries, end
+}
+
+// checkReadable fails if the page's stretch of keys has an unreadable one.
+func (s *session) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
+	err := s.store.etcd.ReadError(func(yield func(string, error) bool) {
+		for key, err := range watchcache.Failures(snapshot.Unreadable(l.selector, l.from)) {
+			if end.More && key > end.LastKey || !yield(key, err) {
+				return
+			}
+		}
+	})
+	if err != nil && l.consistency == exact {
+		// History does not heal, so only etcd can say whether that value is still unreadable.
+		return errBeyondHistory
+	}
+	return err
+}
+
+// take appends the first n items of seq to dst. n must be positive.
+func take[T any](seq iter.Seq[T], dst []T, n int) []T {
+	for item := range seq {
+		dst = append(dst, item)
+		if n--; n == 0 {
+			break
+		}
+	}
+	return dst
+}

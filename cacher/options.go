@@ -1,0 +1,152 @@
+package cacher
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+
+	"github.com/crowsnest/crowsnest/internal/settings"
+)
+
+const (
+	minMemoryBudget = 64 << 10
+	// These two are the stock cacher's, so that a configuration is valid for both or for neither.
+	minHistoryEvents     = 100
+	defaultHistoryEvents = 100 * 1024
+)
+
+// Option changes one of the defaults of Wrap or Decorator.
+type Option func(*settings.Settings)
+
+// WithMemoryBudget bounds the bytes spent on history, decoded objects and wire frames, over all
+// resources. The packed objects themselves come on top. The default is a quarter of GOMEMLIMIT,
+// or without one an eighth of the container's or machine's memory, from 16 MiB to 2 GiB.
+func WithMemoryBudget(bytes int64) Option {
+	return func(s *settings.Settings) { s.MemoryBudget = bytes }
+}
+
+// WithMaxWatchers bounds the open watches of each resource. Further ones get 429. The default is 100,000.
+func WithMaxWatchers(n int) Option {
+	return func(s *settings.Settings) { s.MaxWatchers = n }
+}
+
+// WithMaxFallbackScans bounds the lists and watch-lists that read etcd at once because a cache
+// lags, over all resources. Further ones get 429, and with 0 all do. The default is 4.
+func WithMaxFallbackScans(n int) Option {
+	return func(s *settings.Settings) { s.MaxFallbackScans = n }
+}
+
+// WithBackfillRevisions says how far before its start a server reads etcd's history, for watches
+// that resume from there. Older ones get 410, and with 0 all do. The default is 65,536.
+func WithBackfillRevisions(n int64) Option {
+	return func(s *settings.Settings) { s.BackfillRevisions = n }
+}
+
+// WithAuditInterval says how often each cache's keys and revisions are compared with etcd's.
+// With 0 that happens only after a broken stream. The default is five minutes.
+func WithAuditInterval(interval time.Duration) Option {
+	return func(s *settings.Settings) { s.AuditInterval = interval }
+}
+
+// Options are the same settings as command-line flags. Each field is described at its Option.
+type Options struct {
+	// MemoryBudget of zero means the default.
+	MemoryBudget      resource.QuantityValue
+	MaxWatchers       int
+	MaxFallbackScans  int
+	BackfillRevisions int64
+	AuditInterval     time.Duration
+}
+
+// NewOptions returns the defaults.
+func NewOptions() *Options {
+	s := settings.Default()
+	return &Options{MaxWatchers: s.MaxWatchers, MaxFallbackScans: s.MaxFallbackScans, BackfillRevisions: s.BackfillRevisions, AuditInterval: s.AuditInterval}
+}
+
+const (
+	memoryBudgetFlag      = "crowsnest-memory-budget"
+	maxWatchersFlag       = "crowsnest-max-watchers"
+	maxFallbackScansFlag  = "crowsnest-max-fallback-scans"
+	backfillRevisionsFlag = "crowsnest-backfill-revisions"
+	auditIntervalFlag     = "crowsnest-audit-interval"
+)
+
+// AddFlags adds the --crowsnest-* flags.
+func (o *Options) AddFlags(fs *pflag.FlagSet) {
+	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for history, decoded objects and wire frames over all resources, such as 512Mi. "+
+		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
+	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource. Further ones get 429.")
+	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones get 429.")
+	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. 0 turns this off.")
+	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
+}
+
+// Validate returns an error, naming the flag, for each bad value.
+func (o *Options) Validate() []error {
+	s := settings.Default()
+	o.Option()(&s)
+	var errs []error
+	for _, p := range problems(s) {
+		errs = append(errs, fmt.Errorf("--%s %s", p.flag, p.text))
+	}
+	return errs
+}
+
+// Option returns the Option that applies all the fields.
+func (o *Options) Option() Option {
+	fields := *o
+	return func(s *settings.Settings) {
+		if !fields.MemoryBudget.IsZero() {
+			s.MemoryBudget = fields.MemoryBudget.Value()
+		}
+		s.MaxWatchers, s.MaxFallbackScans = fields.MaxWatchers, fields.MaxFallbackScans
+		s.BackfillRevisions, s.AuditInterval = fields.BackfillRevisions, fields.AuditInterval
+	}
+}
+
+type problem struct{ option, flag, text string }
+
+func problems(s settings.Settings) []problem {
+	return slices.Concat(
+		atLeast("WithMemoryBudget", memoryBudgetFlag, s.MemoryBudget, minMemoryBudget),
+		atLeast("WithMaxWatchers", maxWatchersFlag, s.MaxWatchers, 1),
+		atLeast("WithMaxFallbackScans", maxFallbackScansFlag, s.MaxFallbackScans, 0),
+		atLeast("WithBackfillRevisions", backfillRevisionsFlag, s.BackfillRevisions, 0),
+		atLeast("WithAuditInterval", auditIntervalFlag, s.AuditInterval, 0),
+	)
+}
+
+func atLeast[T cmp.Ordered](option, flag string, value, least T) []problem {
+	if value >= least {
+		return nil
+	}
+	return []problem{{option, flag, fmt.Sprintf("must be at least %v, got %v", least, value)}}
+}
+
+func checkOptions(s settings.Settings) error {
+	var errs []error
+	for _, p := range problems(s) {
+		errs = append(errs, fmt.Errorf("cacher.%s %s", p.option, p.text))
+	}
+	return errors.Join(errs...)
+}
+
+// checkCacheConfig checks what only a cache needs. Zero history settings mean the defaults.
+func checkCacheConfig(r *Resource, config *storagebackend.ConfigForResource) error {
+	switch {
+	case r.GetAttrs == nil:
+		return errors.New("getAttrsFunc is missing")
+	case config.EventsHistoryWindow != 0 && config.EventsHistoryWindow < storagebackend.DefaultEventsHistoryWindow:
+		return fmt.Errorf("EventsHistoryWindow must be at least %v, got %v", storagebackend.DefaultEventsHistoryWindow, config.EventsHistoryWindow)
+	case config.WatchCacheMaxEvents != 0 && config.WatchCacheMaxEvents < minHistoryEvents:
+		return fmt.Errorf("WatchCacheMaxEvents must be 0 or at least %d, got %d", minHistoryEvents, config.WatchCacheMaxEvents)
+	}
+	return nil
+}

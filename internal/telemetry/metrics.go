@@ -1,0 +1,143 @@
+package telemetry
+
+import (
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
+	"k8s.io/component-base/metrics"
+	"k8s.io/component-base/metrics/legacyregistry"
+)
+
+const namespace = "crowsnest"
+
+var (
+	memoryBytes  = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded or frames.", "kind")
+	watchers     = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
+	unreadable   = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
+	ready        = gauge("ready", "Caches of the resource that are filled and serving.")
+	formLookups  = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
+	rebuilds     = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
+	backfills    = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
+	refusals     = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
+	etcdFallback = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+
+	// BudgetBytes is the sum of the memory budgets in use.
+	BudgetBytes = metrics.NewGauge(&metrics.GaugeOpts{
+		Namespace: namespace, Name: "memory_budget_bytes", StabilityLevel: metrics.ALPHA,
+		Help: "The limit on history, decoded objects and frames together.",
+	})
+
+	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready}
+	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback}
+)
+
+func gauge(name, help string, labels ...string) *metrics.GaugeVec {
+	return metrics.NewGaugeVec(&metrics.GaugeOpts{Namespace: namespace, Name: name, Help: help, StabilityLevel: metrics.ALPHA},
+		append([]string{"group", "resource"}, labels...))
+}
+
+func counter(name, help string, labels ...string) *metrics.CounterVec {
+	return metrics.NewCounterVec(&metrics.CounterOpts{Namespace: namespace, Name: name, Help: help, StabilityLevel: metrics.ALPHA},
+		append([]string{"group", "resource"}, labels...))
+}
+
+// Register adds our series, and the stock cacher's that we keep up, to the server's registry.
+var Register = sync.OnceFunc(func() {
+	stock.Register()
+	legacyregistry.MustRegister(BudgetBytes)
+	for _, g := range gauges {
+		legacyregistry.MustRegister(g)
+	}
+	for _, c := range counters {
+		legacyregistry.MustRegister(c)
+	}
+})
+
+// users counts the holders of each resource's series. A custom resource has one store per
+// version, and two while it is being changed.
+var users = struct {
+	sync.Mutex
+	count map[schema.GroupResource]int
+}{count: map[schema.GroupResource]int{}}
+
+// Resource is one resource's series. Gauges are shared between its stores, so add to them, and
+// take the same away before Release.
+type Resource struct {
+	schema.GroupResource
+
+	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes metrics.GaugeMetric
+	Starting, Live, Lagging, Unreadable, Ready         metrics.GaugeMetric
+	DecodedHits, DecodedMisses, FrameHits, FrameMisses metrics.CounterMetric
+	FallbackScans                                      metrics.CounterMetric
+
+	// These are the stock cacher's series.
+	Received, Dispatched, InitialEvents, Terminated metrics.CounterMetric
+	Resync                                          stock.ResyncMetrics
+}
+
+// Acquire returns a resource's series.
+func Acquire(gr schema.GroupResource) *Resource {
+	Register()
+	users.Lock()
+	defer users.Unlock()
+	users.count[gr]++
+	g, r := gr.Group, gr.Resource
+	return &Resource{
+		GroupResource: gr,
+		EntryBytes:    memoryBytes.WithLabelValues(g, r, "entries"),
+		HistoryBytes:  memoryBytes.WithLabelValues(g, r, "history"),
+		DecodedBytes:  memoryBytes.WithLabelValues(g, r, "decoded"),
+		FrameBytes:    memoryBytes.WithLabelValues(g, r, "frames"),
+		Starting:      watchers.WithLabelValues(g, r, "starting"),
+		Live:          watchers.WithLabelValues(g, r, "live"),
+		Lagging:       watchers.WithLabelValues(g, r, "lagging"),
+		Unreadable:    unreadable.WithLabelValues(g, r),
+		Ready:         ready.WithLabelValues(g, r),
+		DecodedHits:   formLookups.WithLabelValues(g, r, "decoded", "hit"),
+		DecodedMisses: formLookups.WithLabelValues(g, r, "decoded", "miss"),
+		FrameHits:     formLookups.WithLabelValues(g, r, "frame", "hit"),
+		FrameMisses:   formLookups.WithLabelValues(g, r, "frame", "miss"),
+		FallbackScans: etcdFallback.WithLabelValues(g, r),
+		Received:      stock.EventsReceivedCounter.WithLabelValues(g, r),
+		Dispatched:    stock.EventsCounter.WithLabelValues(g, r),
+		InitialEvents: stock.InitCounter.WithLabelValues(g, r),
+		Terminated:    stock.TerminatedWatchersCounter.WithLabelValues(g, r),
+		Resync:        stock.NewResyncMetrics(gr),
+	}
+}
+
+// Release removes our series for the resource, if this was their last holder.
+func (r *Resource) Release() {
+	users.Lock()
+	defer users.Unlock()
+	if users.count[r.GroupResource]--; users.count[r.GroupResource] > 0 {
+		return
+	}
+	delete(users.count, r.GroupResource)
+	labels := prometheus.Labels{"group": r.Group, "resource": r.Resource}
+	for _, g := range gauges {
+		if g.IsCreated() {
+			g.DeletePartialMatch(labels)
+		}
+	}
+	for _, c := range counters {
+		if c.IsCreated() {
+			c.DeletePartialMatch(labels)
+		}
+	}
+}
+
+// Rebuilt counts a cache that was thrown away.
+func (r *Resource) Rebuilt(cause string) { rebuilds.WithLabelValues(r.Group, r.Resource, cause).Inc() }
+
+// Backfilled counts a read of etcd's history.
+func (r *Resource) Backfilled(result string) {
+	backfills.WithLabelValues(r.Group, r.Resource, result).Inc()
+}
+
+// Refused counts a 429.
+func (r *Resource) Refused(reason string) {
+	refusals.WithLabelValues(r.Group, r.Resource, reason).Inc()
+}

@@ -1,0 +1,250 @@
+package watchcache
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/internal/compact"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+// maxTick is the most time between two rounds of bookmarks and housekeeping.
+const maxTick = time.Second
+
+// ErrDiverged means that a change does not fit what the cache holds, so an earlier one was lost.
+var ErrDiverged = errors.New("the cache has diverged from storage")
+
+// Config describes a cache. Every field is required.
+type Config struct {
+	Resource schema.GroupResource
+	// Prefix starts every key, and ends with a slash.
+	Prefix   string
+	NewFunc  func() runtime.Object
+	GetAttrs storage.AttrFunc
+	// ReadError makes the error for a request that covers unreadable keys, or nil if there are none.
+	ReadError func(iter.Seq2[string, error]) error
+	Budget    *Budget
+
+	// History keeps events for HistoryWindow, and the last HistoryMinEvents for longer, but never
+	// more than HistoryMaxEvents or its share of the budget.
+	HistoryWindow    time.Duration
+	HistoryMinEvents int
+	HistoryMaxEvents int
+
+	BookmarkInterval time.Duration
+	MaxWatchers      int
+}
+
+// Change is what one revision did to one key.
+type Change struct {
+	Key      string
+	Revision int64
+	// Entry is nil if the key was deleted.
+	Entry *Entry
+	// Created is set if the key did not exist before.
+	Created bool
+	// Previous is only for Backfill. Apply knows what it replaces.
+	Previous *Entry
+}
+
+// Cache is one resource, from one fill onwards. To start over, make a new one.
+//
+// Its writer calls Load until the fill is complete, then Start, then Apply, and in the end Close.
+// Once Start has returned, all other methods are safe for concurrent use.
+type Cache struct {
+	config     Config
+	objectType reflect.Type
+	everything *Selector
+	packer     *compact.Packer
+	origin     *origin
+
+	snapshot   atomic.Pointer[Snapshot]
+	history    *history
+	dispatcher *dispatcher
+
+	wake chan struct{}
+	stop chan struct{}
+	wg   sync.WaitGroup
+
+	building sync.Mutex // held while an index is built
+	heals    atomic.Int64
+
+	mu     sync.Mutex // guards the fields below, publishing, and the forking of any snapshot
+	draft  contents
+	kept   []keptSnapshot // least recently used first
+	closed bool
+}
+
+// New returns an empty cache, ready for Load.
+func New(config Config) *Cache {
+	c := &Cache{
+		config:     config,
+		objectType: reflect.TypeOf(config.NewFunc()),
+		packer:     compact.NewPacker(),
+		origin:     &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource)},
+		history: &history{
+			budget:    config.Budget,
+			window:    config.HistoryWindow,
+			minEvents: config.HistoryMinEvents,
+			maxEvents: config.HistoryMaxEvents,
+		},
+		wake:  make(chan struct{}, 1),
+		stop:  make(chan struct{}),
+		draft: contents{entries: newTree(), unreadable: newTree()},
+	}
+	c.everything = keySelector(config.Prefix, true)
+	c.dispatcher = newDispatcher(config, c.history, c.origin.metrics)
+	return c
+}
+
+// Load adds entries of the fill.
+func (c *Cache) Load(entries []*Entry) {
+	for _, e := range entries {
+		c.draft.set(e.key, e)
+	}
+}
+
+// Start publishes what was loaded as the snapshot of the revision.
+func (c *Cache) Start(revision int64) {
+	c.history.floor, c.dispatcher.revision = revision, revision
+	c.publish(c.draft.fork(), revision, 0)
+	c.config.Budget.sweep(time.Now())
+	c.wg.Go(c.run)
+}
+
+// Snapshot returns the latest snapshot.
+func (c *Cache) Snapshot() *Snapshot { return c.snapshot.Load() }
+
+// Everything returns the selector of the whole resource.
+func (c *Cache) Everything() *Selector { return c.everything }
+
+// Apply takes the cache to the revision. The changes are all those since the last call, in order.
+// After an error the cache stays at its last snapshot, and must be closed.
+func (c *Cache) Apply(changes []Change, revision int64) error {
+	if err := c.apply(changes, revision); err != nil || len(changes) == 0 {
+		return err
+	}
+	c.origin.metrics.Received.Add(float64(len(changes)))
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+	// Only when history is full of undispatched events does the writer wait for fan-out.
+	if !c.history.shrink(c.dispatcher.position.Load()) {
+		c.dispatcher.advance(c.Snapshot())
+		c.history.shrink(c.dispatcher.position.Load())
+	}
+	return nil
+}
+
+func (c *Cache) apply(changes []Change, revision int64) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	latest := c.Snapshot()
+	if len(changes) == 0 {
+		if revision > latest.revision {
+			c.publish(latest.contents, revision, latest.position)
+		}
+		return nil
+	}
+	now := time.Now()
+	events := make([]*event, len(changes))
+	earliest := latest.revision + 1
+	for i, change := range changes {
+		before := c.draft.set(change.Key, change.Entry)
+		var err error
+		switch {
+		case change.Revision < earliest || change.Revision > revision:
+			err = fmt.Errorf("%w: %s changed at revision %d, outside [%d, %d]", ErrDiverged, change.Key, change.Revision, earliest, revision)
+		case before != nil && change.Created:
+			err = fmt.Errorf("%w: %s was created at revision %d, but is cached already", ErrDiverged, change.Key, change.Revision)
+		case before == nil && (!change.Created || change.Entry == nil):
+			err = fmt.Errorf("%w: %s changed at revision %d, but is not cached", ErrDiverged, change.Key, change.Revision)
+		}
+		if err != nil {
+			c.draft = latest.fork()
+			return err
+		}
+		earliest = change.Revision
+		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now}
+	}
+	c.publish(c.draft.fork(), revision, c.history.append(events))
+	return nil
+}
+
+// Heal puts a readable entry in the place of the unreadable one with the same key and revision,
+// if that is still there. No event results, as no watcher that covers the key can be open.
+func (c *Cache) Heal(e *Entry) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	latest := c.Snapshot()
+	if old := latest.Get(e.key); old == nil || old.unreadable == nil || old.revision != e.revision {
+		return
+	}
+	c.draft.set(e.key, e)
+	c.publish(c.draft.fork(), latest.revision, latest.position)
+	c.heals.Add(1)
+}
+
+func (c *Cache) publish(frozen contents, revision, position int64) {
+	if c.closed {
+		return
+	}
+	s := &Snapshot{contents: frozen, revision: revision, position: position, superseded: make(chan struct{})}
+	if old := c.snapshot.Swap(s); old != nil {
+		close(old.superseded)
+	}
+}
+
+// run is the cache's one goroutine.
+func (c *Cache) run() {
+	ticker := time.NewTicker(min(maxTick, c.config.BookmarkInterval))
+	defer ticker.Stop()
+	var reported Stats
+	defer func() { c.report(reported, Stats{}) }()
+	for {
+		select {
+		case <-c.stop:
+			return
+		case <-c.wake:
+			c.dispatcher.advance(c.Snapshot())
+		case <-ticker.C:
+			now := time.Now()
+			c.dispatcher.advance(c.Snapshot())
+			c.dispatcher.tick(now)
+			c.config.Budget.sweep(now)
+			c.dropKept(now)
+			c.dropIdleIndexes()
+			stats := c.Stats()
+			c.report(reported, stats)
+			reported = stats
+		}
+	}
+}
+
+// Close ends every watch, with cause or, if that is nil, in a way that lets the client resume
+// elsewhere. Snapshots stay valid. Call it once.
+func (c *Cache) Close(cause error) {
+	close(c.stop)
+	c.wg.Wait()
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	if last := c.Snapshot(); last != nil {
+		c.dispatcher.advance(last)
+		close(last.superseded)
+	}
+	c.dispatcher.close(cause)
+	c.history.clear()
+	c.config.Budget.release(c.origin)
+	c.origin.metrics.Release()
+}

@@ -1,0 +1,191 @@
+package watchcache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/crowsnest/crowsnest/bookmark"
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
+)
+
+// catchUpChunk is how many events a watcher takes from history at a time.
+const catchUpChunk = 128
+
+// errIncomplete replaces a clean close where a client could not resume from its last event.
+var errIncomplete = apierrors.NewResourceExpired("the cache closed in the middle of the initial events or of a revision")
+
+// opening is what a new watcher gets before history.
+type opening struct {
+	initial     iter.Seq[*Entry] // nil for none
+	endBookmark bool
+	onStarted   func()
+}
+
+// leaveBehind hands the watcher to a goroutine of its own, which brings it from the position
+// back to dispatch, or ends it. The goroutine lasts no longer than the client's context. It needs mu.
+func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64, o *opening) {
+	d.setState(w, state)
+	w.position.Store(position)
+	ctx, interrupt := context.WithCancelCause(w.ctx)
+	w.interrupt = interrupt
+	go func() {
+		defer interrupt(nil)
+		err := w.open(ctx, o)
+		if err == nil {
+			err = w.catchUp(ctx)
+		}
+		if o != nil && o.onStarted != nil {
+			o.onStarted()
+		}
+		if err != nil {
+			w.finish(err)
+		}
+	}()
+}
+
+func (w *Watcher) open(ctx context.Context, o *opening) error {
+	if o == nil || o.initial == nil {
+		return nil
+	}
+	// Letting go of the snapshot matters if the goroutine goes on to wait for a stuck client.
+	initial := o.initial
+	o.initial = nil
+	err := w.sendInitial(ctx, initial)
+	if err == nil && o.endBookmark {
+		err = w.send(ctx, bookmark.InitialEventsEnd(w.dispatcher.config.NewFunc(), w.after))
+	}
+	if errors.Is(err, errClosed) {
+		return errIncomplete
+	}
+	return err
+}
+
+func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry]) error {
+	d := w.dispatcher
+	d.streaming.Add(1)
+	defer d.streaming.Add(-1)
+	sent := 0
+	defer func() { d.metrics.InitialEvents.Add(float64(sent)) }()
+	for e := range entries {
+		obj := &eventObject{entry: e}
+		// A lone client would otherwise unpack and encode on one core. Among several, all but one
+		// find the frame made, and their copies would be wasted.
+		if e.forms.Load() == nil && d.streaming.Load() == 1 {
+			obj.spare.Store(new(e.Object()))
+		}
+		if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}); err != nil {
+			return err
+		}
+		sent++
+	}
+	return nil
+}
+
+// catchUp returns nil once the watcher is live.
+func (w *Watcher) catchUp(ctx context.Context) error {
+	var events []*event
+	for {
+		from := w.position.Load()
+		to, err := w.rejoin(ctx, from)
+		if err != nil || from >= to {
+			return err
+		}
+		var ok bool
+		if events, ok = w.dispatcher.history.read(events[:0], from, min(to, from+catchUpChunk)); !ok {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			return errTooSlow
+		}
+		for i, ev := range events {
+			if err := w.replay(ctx, ev, from+int64(i)); err != nil {
+				return err
+			}
+			w.position.Add(1)
+		}
+	}
+}
+
+// rejoin returns how far dispatch has come, and makes the watcher live if it is there too.
+func (w *Watcher) rejoin(ctx context.Context, position int64) (int64, error) {
+	d := w.dispatcher
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if ctx.Err() != nil {
+		return 0, context.Cause(ctx)
+	}
+	dispatched := d.position.Load()
+	if position >= dispatched {
+		d.setState(w, live)
+	}
+	return dispatched, nil
+}
+
+func (w *Watcher) replay(ctx context.Context, ev *event, position int64) error {
+	if ev.revision <= w.after || !w.selector.covers(ev.key()) {
+		return nil
+	}
+	if ev.unreadable() {
+		return w.unreadableError(ev, position)
+	}
+	seen := ev.seenBy(w.selector)
+	if seen.entry == nil {
+		return nil
+	}
+	if err := w.send(ctx, seen.event()); err != nil {
+		return err
+	}
+	w.sent(ev, position)
+	return nil
+}
+
+// unreadableError tells a value that has just gone bad from one that has been mended since. A
+// client that resumed into the latter again and again would never get past it, so it must list.
+func (w *Watcher) unreadableError(ev *event, position int64) error {
+	if position >= w.openedAt && ev.after != nil && ev.after.unreadable != nil {
+		return w.dispatcher.config.ReadError(Failures(slices.Values([]*Entry{ev.after})))
+	}
+	return apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %s was unreadable around revision %d", ev.key(), ev.revision))
+}
+
+func (w *Watcher) send(ctx context.Context, event watch.Event) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if w.offer(event) {
+		return nil
+	}
+	select {
+	case w.result <- event:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// finish ends the watch from its own goroutine. The error may wait long for room, so the watcher
+// first gives up everything else.
+func (w *Watcher) finish(err error) {
+	d := w.dispatcher
+	d.mu.Lock()
+	d.setState(w, ended)
+	d.mu.Unlock()
+	if errors.Is(err, errClosed) && w.position.Load() < w.revisionEnd {
+		err = errIncomplete
+	}
+	if err == error(errTooSlow) {
+		d.metrics.Terminated.Inc()
+	}
+	if !errors.Is(err, errClosed) {
+		// This fails only if the client has left, and then it needs no error.
+		_ = w.send(w.ctx, apiwatch.ErrorEvent(err))
+	}
+	close(w.result)
+	w.cancel()
+}

@@ -1,0 +1,154 @@
+package watchcache
+
+import (
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/crowsnest/crowsnest/bookmark"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+// dispatchChunk is how many events are dispatched under one hold of the lock, rounded up to a
+// whole revision.
+const dispatchChunk = 32
+
+// dispatcher sends history to the live watchers, and keeps track of the others. It never waits
+// for a watcher: one whose channel is full is left to catch up.
+type dispatcher struct {
+	config  Config
+	history *history
+	metrics *telemetry.Resource
+
+	// position is the first event not yet dispatched. It is always at the start of a revision,
+	// and changes only under mu.
+	position atomic.Int64
+	// streaming counts the watchers that are being sent their initial events.
+	streaming atomic.Int32
+
+	mu        sync.Mutex // guards the fields below, and the watchers' states
+	revision  int64      // live watchers have had everything up to here
+	audience  audience
+	behind    map[*Watcher]struct{} // the starting and lagging ones
+	counts    [ended]int
+	bookmarks *bookmark.Schedule[*Watcher]
+	closedBy  error
+	events    []*event // scratch
+	groups    []*group // scratch
+}
+
+func newDispatcher(config Config, history *history, metrics *telemetry.Resource) *dispatcher {
+	return &dispatcher{
+		config:    config,
+		history:   history,
+		metrics:   metrics,
+		audience:  newAudience(config.Prefix),
+		behind:    map[*Watcher]struct{}{},
+		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
+	}
+}
+
+// advance dispatches everything up to the snapshot.
+func (d *dispatcher) advance(s *Snapshot) {
+	for d.advanceChunk(s) {
+	}
+}
+
+func (d *dispatcher) advanceChunk(s *Snapshot) (more bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	from := d.position.Load()
+	if from >= s.position {
+		d.revision = max(d.revision, s.revision)
+		return false
+	}
+	// History keeps what is undispatched, so these reads cannot fail.
+	to := min(s.position, from+dispatchChunk)
+	events, _ := d.history.read(d.events[:0], from, to)
+	last := events[len(events)-1]
+	events, _ = d.history.read(events, to, to+int64(last.following))
+
+	for i, ev := range events {
+		d.dispatch(ev, from+int64(i))
+	}
+	d.position.Store(from + int64(len(events)))
+	d.revision = last.revision
+	d.metrics.Dispatched.Add(float64(len(events)))
+	clear(events)
+	if len(events) <= 2*dispatchChunk {
+		d.events = events
+	}
+	return true
+}
+
+func (d *dispatcher) dispatch(ev *event, position int64) {
+	d.groups = d.audience.find(d.groups[:0], ev)
+	defer clear(d.groups)
+	// An unreadable event ends the watches that cover it, which is done on the way of catching up.
+	unreadable := ev.unreadable()
+	for _, g := range d.groups {
+		seen := ev.seenBy(g.selector)
+		if seen.entry == nil && !unreadable {
+			continue
+		}
+		for _, w := range g.watchers {
+			if w.state != live || ev.revision <= w.after {
+				continue
+			}
+			if !unreadable && w.offer(seen.event()) {
+				w.sent(ev, position)
+			} else {
+				d.metrics.Resync.Stalls.Inc()
+				d.leaveBehind(w, lagging, position, nil)
+			}
+		}
+	}
+}
+
+// tick sends the bookmarks that are due, ages history, and ends the watches that it has passed.
+func (d *dispatcher) tick(now time.Time) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.bookmarks.Offer(now, func(w *Watcher) bool {
+		return w.state == live && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+	})
+
+	pinned := int64(math.MaxInt64)
+	for w := range d.behind {
+		if w.state == starting {
+			pinned = min(pinned, w.position.Load())
+		}
+	}
+	d.history.expire(now, pinned, d.position.Load())
+	d.history.shrink(d.position.Load())
+	start := d.history.extent().start
+	for w := range d.behind {
+		if w.position.Load() < start {
+			w.interrupt(errTooSlow)
+		}
+	}
+}
+
+func (d *dispatcher) census() [ended]int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.counts
+}
+
+// close ends all watches, and refuses new ones.
+func (d *dispatcher) close(cause error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if cause == nil {
+		cause = errClosed
+	}
+	d.closedBy = cause
+	var all []*Watcher
+	for _, g := range d.audience.groups {
+		all = append(all, g.watchers...)
+	}
+	for _, w := range all {
+		d.end(w, cause)
+	}
+}

@@ -1,0 +1,30 @@
+// Package watchcache holds one resource in memory, and serves reads and watches from it. It
+// knows nothing of etcd or the network; package cacher connects it to both.
+//
+// One writer fills a [Cache] and then applies whole revisions. Each takes this path:
+//
+//	Apply (cache.go) → history (history.go) → snapshot (snapshot.go) → dispatch (dispatch.go) → a watcher's channel
+//
+// # Reading
+//
+// A [Snapshot] is the resource at one revision. It is immutable and found behind one atomic
+// pointer, so reads take no lock. Earlier snapshots are made on demand, by undoing history.
+//
+// # Watching
+//
+// A [Watcher] that keeps up has no goroutine and no queue: dispatch sends straight into its
+// channel. One that is starting or lagging holds a position in the shared history, from which a
+// goroutine of its own feeds it until it has caught up. If history passes that position, the
+// watch ends with 410.
+//
+// # Memory
+//
+// An [Entry] holds its object packed. Decoded objects and wire frames are forms derived from
+// it: made once however many clients ask, and dropped when idle. A [Budget] bounds the forms and
+// the history of all the caches that share it.
+//
+// # Locks
+//
+// Cache.mu and dispatcher.mu are never held together. Either may be held while taking
+// history.mu. Budget.mu may be held while taking origin.mu. None is held while a client's code runs.
+package watchcache

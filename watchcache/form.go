@@ -1,0 +1,181 @@
+package watchcache
+
+import (
+	"bytes"
+	"io"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+const (
+	// maxFrames bounds the frames of one entry, as clients choose the encodings. Further ones are
+	// made for each client.
+	maxFrames = 16
+	// formOverhead is roughly what a form costs beside its content.
+	formOverhead = 160
+	// decodedForm stands in for an encoding's identifier.
+	decodedForm runtime.Identifier = ""
+)
+
+// origin is what entries need of their cache. It is kept apart so that an entry left in some
+// client's hands does not keep a closed cache alive.
+type origin struct {
+	budget  *Budget
+	metrics *telemetry.Resource
+
+	decodedBytes, frameBytes atomic.Int64
+	closed                   atomic.Bool
+
+	mu sync.Mutex // serializes changes to the entries' lists of forms; reading them takes no lock
+}
+
+// form is an entry's decoded object, or its bytes on the wire in one encoding. The first client
+// to ask makes it, while any others wait. It stays on the entry's list until the budget evicts it.
+type form struct {
+	entry *Entry
+	id    runtime.Identifier
+	next  atomic.Pointer[form]
+
+	once   sync.Once
+	object runtime.Object
+	frame  []byte // nil if encoding failed
+	size   int64
+
+	usedAt atomic.Int64 // by the budget's clock
+	reused atomic.Bool
+	// An evicted object stays listed while lists hold it, since its memory is in use either way.
+	borrowers atomic.Int32
+	evicted   atomic.Bool
+}
+
+// find returns the form, if it is listed, and how many others it passed on the way.
+func (e *Entry) find(id runtime.Identifier) (f *form, passed int) {
+	for f = e.forms.Load(); f != nil && f.id != id; f = f.next.Load() {
+		passed++
+	}
+	return f, passed
+}
+
+// claim returns the listed form, which may be yet to be made, or nil if it is not to be kept.
+func (e *Entry) claim(id runtime.Identifier) *form {
+	f, _ := e.find(id)
+	if f != nil {
+		f.touch()
+		return f
+	}
+	if isTable(id) {
+		return nil
+	}
+	e.origin.mu.Lock()
+	defer e.origin.mu.Unlock()
+	f, others := e.find(id)
+	if f == nil && (others < maxFrames || id == decodedForm) {
+		f = &form{entry: e, id: id}
+		f.next.Store(e.forms.Load())
+		e.forms.Store(f)
+	}
+	return f
+}
+
+// isTable recognizes the watch handler's identifier for Table output. Such frames cannot be
+// shared: cells like Age depend on the moment, and the handler stops sending column headers
+// only if it gets to encode the first event itself.
+func isTable(id runtime.Identifier) bool { return strings.Contains(string(id), "Kind=Table") }
+
+// touch avoids stores that change nothing, as many cores may be reading the form.
+func (f *form) touch() {
+	if now := f.entry.origin.budget.clock.Load(); f.usedAt.Load() != now {
+		f.usedAt.Store(now)
+	}
+	if !f.reused.Load() {
+		f.reused.Store(true)
+	}
+}
+
+func (f *form) unlist() {
+	f.entry.origin.mu.Lock()
+	defer f.entry.origin.mu.Unlock()
+	for link := &f.entry.forms; link.Load() != nil; link = &link.Load().next {
+		if link.Load() == f {
+			link.Store(f.next.Load())
+			return
+		}
+	}
+}
+
+func (f *form) evict() {
+	f.evicted.Store(true)
+	if f.borrowers.Load() == 0 {
+		f.unlist()
+	}
+}
+
+// charge adds to the bytes that the form's cache reports.
+func (f *form) charge(size int64) {
+	if f.id == decodedForm {
+		f.entry.origin.decodedBytes.Add(size)
+	} else {
+		f.entry.origin.frameBytes.Add(size)
+	}
+}
+
+// decode makes the decoded form, unless that has been done.
+func (f *form) decode() {
+	f.once.Do(func() {
+		f.object = f.entry.Object()
+		f.size = int64(formOverhead + f.entry.packed.UnpackedSize())
+		f.entry.origin.budget.admit(f)
+	})
+}
+
+// writeFrame writes the entry in one encoding, which render produces if no frame is at hand.
+// The frame goes out in a single Write, because framers and websockets make a message of each.
+func (e *Entry) writeFrame(id runtime.Identifier, render func(io.Writer) error, w io.Writer) error {
+	var f *form
+	if id != decodedForm {
+		f = e.claim(id)
+	}
+	if f == nil {
+		e.origin.metrics.FrameMisses.Inc()
+		return render(w)
+	}
+	var err error
+	lookups := e.origin.metrics.FrameHits
+	f.once.Do(func() {
+		lookups = e.origin.metrics.FrameMisses
+		err = f.encode(render)
+	})
+	lookups.Inc()
+	switch {
+	case err != nil:
+		return err
+	case f.frame == nil:
+		// The failure was another client's, and may have been of its own making.
+		return render(w)
+	}
+	_, err = w.Write(f.frame)
+	return err
+}
+
+// encode renders into memory, so that those who wait for the frame never wait for a socket.
+func (f *form) encode(render func(io.Writer) error) error {
+	defer func() {
+		if f.frame == nil {
+			f.unlist()
+		}
+	}()
+	var buf bytes.Buffer
+	if err := render(&buf); err != nil {
+		return err
+	}
+	if f.frame = buf.Bytes(); f.frame != nil {
+		f.size = int64(formOverhead + cap(f.frame))
+		f.entry.origin.budget.admit(f)
+	}
+	return nil
+}

@@ -1,0 +1,150 @@
+package watchcache
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/selection"
+	"k8s.io/apimachinery/pkg/sharding"
+	"k8s.io/apiserver/pkg/storage"
+)
+
+// maxTermValues bounds the values of an "in" requirement that is used for indexing.
+const maxTermValues = 32
+
+type attributeKind uint8
+
+const (
+	labelAttribute attributeKind = iota
+	fieldAttribute
+	// keyAttribute's values are whole keys, and prefixAttribute's are their beginnings up to a slash.
+	keyAttribute
+	prefixAttribute
+	attributeKinds
+)
+
+// attribute is something about an entry that can be looked up by value.
+type attribute struct {
+	kind attributeKind
+	name string
+}
+
+// of returns the entry's value of a label or field. An empty field counts as missing, as it does to selectors.
+func (a attribute) of(e *Entry) (string, bool) {
+	if a.kind == labelAttribute {
+		return e.labels.Value().Lookup(a.name)
+	}
+	value := e.fields.Get(a.name)
+	return value, value != ""
+}
+
+// term says that every match has one of these values. It narrows the search; the whole
+// selector still decides.
+type term struct {
+	attribute
+	values []string
+}
+
+// Selector says which entries a request is about.
+type Selector struct {
+	// The key range is [start, end). start is a prefix if recursive, and otherwise the only key.
+	start, end string
+	recursive  bool
+	// Each of these is nil if it lets everything through.
+	label labels.Selector
+	field fields.Selector
+	shard sharding.Selector
+	terms []term
+}
+
+// NewSelector selects the key, or if recursive all keys under it, filtered by the predicate's
+// label, field and shard selectors. A recursive key ends with a slash.
+func NewSelector(key string, recursive bool, predicate storage.SelectionPredicate) (*Selector, error) {
+	s := keySelector(key, recursive)
+	if predicate.Field != nil && !predicate.Field.Empty() {
+		s.field = predicate.Field
+		for _, r := range s.field.Requirements() {
+			if requiresValue(r.Operator) && r.Value != "" {
+				s.terms = append(s.terms, term{attribute{fieldAttribute, r.Field}, []string{r.Value}})
+			}
+		}
+	}
+	if predicate.Label != nil && !predicate.Label.Empty() {
+		s.label = predicate.Label
+		requirements, _ := s.label.Requirements()
+		for _, r := range requirements {
+			values := slices.Compact(slices.Sorted(slices.Values(r.ValuesUnsorted())))
+			if requiresValue(r.Operator()) && len(values) <= maxTermValues {
+				s.terms = append(s.terms, term{attribute{labelAttribute, r.Key()}, values})
+			}
+		}
+	}
+	if predicate.ShardingEnabled() {
+		s.shard = predicate.ShardSelector
+		// A shard selector fails on all objects or on none, so one without a name can stand for them.
+		if _, err := s.shard.Matches(&eventObject{entry: &Entry{body: body{identity: "\x00\x00\x00"}}}); err != nil {
+			return nil, apierrors.NewBadRequest(fmt.Sprintf("invalid shard selector: %v", err))
+		}
+	}
+	return s, nil
+}
+
+func keySelector(key string, recursive bool) *Selector {
+	if recursive {
+		return &Selector{start: key, end: strings.TrimSuffix(key, "/") + string('/'+1), recursive: true}
+	}
+	return &Selector{start: key, end: key + "\x00"}
+}
+
+func requiresValue(op selection.Operator) bool {
+	return op == selection.Equals || op == selection.DoubleEquals || op == selection.In
+}
+
+func (s *Selector) covers(key string) bool { return s.start <= key && key < s.end }
+
+// matches is false for a nil or unreadable entry.
+func (s *Selector) matches(e *Entry) bool {
+	switch {
+	case e == nil || e.unreadable != nil || !s.covers(e.key):
+		return false
+	case s.field != nil && !s.field.Matches(&e.fields):
+		return false
+	case s.label != nil && !s.label.Matches((*entryLabels)(e)):
+		return false
+	case s.shard != nil:
+		matches, err := s.shard.Matches(&eventObject{entry: e})
+		return matches && err == nil
+	}
+	return true
+}
+
+// identity is equal for selectors that match the same entries for the same reasons. It is built
+// from the requirements because String does not escape, and cannot tell nothing from everything.
+func (s *Selector) identity() string {
+	id := fmt.Appendf(nil, "%q%q", s.start, s.end)
+	if s.label != nil {
+		requirements, selectable := s.label.Requirements()
+		id = fmt.Appendf(id, " labels %t", selectable)
+		for _, r := range requirements {
+			id = fmt.Appendf(id, "%q%q%q", r.Key(), r.Operator(), r.ValuesUnsorted())
+		}
+	}
+	if s.field != nil {
+		id = fmt.Appendf(id, " fields %q", s.field.Requirements())
+	}
+	if s.shard != nil {
+		id = fmt.Appendf(id, " shard %q", s.shard.String())
+	}
+	return string(id)
+}
+
+// entryLabels lets an entry serve as labels.Labels without an allocation.
+type entryLabels Entry
+
+func (l *entryLabels) Has(name string) bool              { return l.labels.Value().Has(name) }
+func (l *entryLabels) Get(name string) string            { return l.labels.Value().Get(name) }
+func (l *entryLabels) Lookup(name string) (string, bool) { return l.labels.Value().Lookup(name) }

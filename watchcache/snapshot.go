@@ -1,0 +1,117 @@
+package watchcache
+
+import (
+	"iter"
+	"slices"
+)
+
+// contents is a set of entries, with everything that is derived from it.
+type contents struct {
+	entries    tree
+	unreadable tree // those of entries that have no object
+	indexes    []index
+
+	storedBytes, entryBytes int64
+}
+
+func (c *contents) fork() contents {
+	fork := *c
+	fork.entries, fork.unreadable, fork.indexes = c.entries.fork(), c.unreadable.fork(), slices.Clone(c.indexes)
+	for i := range fork.indexes {
+		fork.indexes[i].tree = c.indexes[i].fork()
+	}
+	return fork
+}
+
+// set makes e the key's entry, or removes the key if e is nil. It returns the entry that was there.
+func (c *contents) set(key string, e *Entry) *Entry {
+	var replaced slot
+	if e == nil {
+		replaced, _ = c.entries.Delete(slot{key: key})
+	} else {
+		replaced, _ = c.entries.Set(slot{key: e.key, entry: e})
+		c.storedBytes += int64(e.storedSize)
+	}
+	old := replaced.entry
+	if old != nil {
+		c.storedBytes -= int64(old.storedSize)
+		if old.unreadable != nil {
+			c.unreadable.Delete(replaced)
+		}
+	}
+	if e != nil && e.unreadable != nil {
+		c.unreadable.Set(slot{key: e.key, entry: e})
+	}
+	c.entryBytes += e.size() - old.size()
+	for _, index := range c.indexes {
+		index.replace(old, e)
+	}
+	return old
+}
+
+// Snapshot is the resource at one revision. It never changes.
+type Snapshot struct {
+	contents
+	revision int64
+	// position is where the first later event is, or will be, in history.
+	position   int64
+	superseded chan struct{}
+}
+
+// Revision is the revision that the snapshot shows all of.
+func (s *Snapshot) Revision() int64 { return s.revision }
+
+// Superseded is closed when the cache publishes its next snapshot, or closes.
+func (s *Snapshot) Superseded() <-chan struct{} { return s.superseded }
+
+// Size returns the number of entries, and the total size of their values as stored.
+func (s *Snapshot) Size() (entries int, storedBytes int64) { return s.entries.Len(), s.storedBytes }
+
+// Get returns the key's entry, or nil.
+func (s *Snapshot) Get(key string) *Entry {
+	found, _ := s.entries.Get(slot{key: key})
+	return found.entry
+}
+
+// Select yields the entries that the selector matches, in key order, starting at the key from.
+// It leaves out unreadable ones, so check Unreadable too.
+func (s *Snapshot) Select(selector *Selector, from string) iter.Seq[*Entry] {
+	start := max(selector.start, from)
+	candidates := s.entries.between("", start, selector.end)
+	if best, ok := s.narrowest(selector, start); ok {
+		candidates = best.index.merged(best.values, start, selector.end)
+	}
+	return matching(selector, candidates)
+}
+
+func matching(selector *Selector, candidates iter.Seq[*Entry]) iter.Seq[*Entry] {
+	return func(yield func(*Entry) bool) {
+		for e := range candidates {
+			if selector.matches(e) && !yield(e) {
+				return
+			}
+		}
+	}
+}
+
+// Count is the number of keys in the selector's range, starting at the key from, whether or not they match.
+func (s *Snapshot) Count(selector *Selector, from string) int {
+	return s.entries.count("", max(selector.start, from), selector.end)
+}
+
+// Unreadable yields the unreadable entries in the selector's range, starting at the key from.
+// Nobody can tell whether they match.
+func (s *Snapshot) Unreadable(selector *Selector, from string) iter.Seq[*Entry] {
+	return s.unreadable.between("", max(selector.start, from), selector.end)
+}
+
+// Failures yields the key and error of each entry that is unreadable.
+func Failures(entries iter.Seq[*Entry]) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		for e := range entries {
+			if e.unreadable != nil && !yield(e.key, e.unreadable.err) {
+				return
+			}
+		}
+	}
+}

@@ -5,6 +5,7 @@ import (
 
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/internal/registry"
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
@@ -19,10 +20,22 @@ func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIS
 		return nil, err
 	}
 
+	// This line puts every resource on Crowsnest; the other uses of cacher are optional.
+	config.RESTOptionsGetter = cacher.Wrap(config.RESTOptionsGetter, o.Cache.Option())
+
+	cache, err := cacher.Of(config.RESTOptionsGetter)
+	if err != nil {
+		return nil, err
+	}
+	// Load balancers send a replica nothing until its caches are filled.
+	config.AddReadyzChecks(cache.ReadyzCheck())
+
 	server, err := config.Complete().New(name, genericapiserver.NewEmptyDelegate())
 	if err != nil {
 		return nil, err
 	}
+	// Handlers on this mux are behind the server's authentication and authorization.
+	server.Handler.NonGoRestfulMux.Handle(cacher.StatusPath, cache.StatusHandler())
 
 	if err := registry.Install(server, config.RESTOptionsGetter); err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	cliflag "k8s.io/component-base/cli/flag"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/internal/registry"
 )
@@ -27,6 +28,8 @@ type Options struct {
 	// server with no etcd servers embeds one. Port 0 picks a free port.
 	Generic     *genericoptions.ServerRunOptions
 	Recommended *genericoptions.RecommendedOptions
+	// Cache tunes Crowsnest.
+	Cache *cacher.Options
 
 	// clusterFlags are the flags that mean nothing to a standalone server.
 	clusterFlags *pflag.FlagSet
@@ -38,6 +41,7 @@ func NewOptions() *Options {
 		DataDir:     ".run",
 		Generic:     genericoptions.NewServerRunOptions(),
 		Recommended: genericoptions.NewRecommendedOptions("/crowsnest-example", registry.Codecs.LegacyCodec(v1alpha1.GroupVersion)),
+		Cache:       cacher.NewOptions(),
 	}
 	o.Recommended.Etcd.StorageConfig.EncodeVersioner = v1alpha1.GroupVersion
 	serving := o.Recommended.SecureServing
@@ -59,6 +63,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 		"Where a standalone server keeps its kubeconfig, its certificate and, without --etcd-servers, the data of its embedded etcd.")
 
 	r := o.Recommended
+	o.Cache.AddFlags(sets.FlagSet("cache"))
 	r.Etcd.AddFlags(sets.FlagSet("etcd"))
 	r.SecureServing.AddFlags(sets.FlagSet("serving"))
 	o.Generic.AddUniversalFlags(sets.FlagSet("generic"))
@@ -77,7 +82,7 @@ func (o *Options) Flags() cliflag.NamedFlagSets {
 
 // validate runs before anything is created, so that a bad flag leaves nothing behind.
 func (o *Options) validate() error {
-	errs := o.Generic.Validate()
+	errs := append(o.Generic.Validate(), o.Cache.Validate()...)
 	recommended := *o.Recommended
 	if !o.Aggregated {
 		errs = append(errs, o.validateStandalone()...)

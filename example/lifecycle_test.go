@@ -1,0 +1,200 @@
+package example_test
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/spf13/pflag"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/storage/value"
+
+	"github.com/crowsnest/crowsnest/example/internal/standalone"
+	"github.com/crowsnest/crowsnest/example/server"
+)
+
+func TestRestartKeepsDataAndDoesNotSeedAgain(t *testing.T) {
+	dir := t.TempDir()
+	first := start(t, newOptions(dir))
+	if got, want := first.shipNames(t, metav1.ListOptions{}), []string{"albatross", "petrel", "tern"}; !slices.Equal(got, want) {
+		t.Fatalf("first start: got %v, want %v", got, want)
+	}
+	check(t, first.ships.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
+	first.createShip(t, "gannet", "bergen")
+	first.stop()
+
+	second := start(t, newOptions(dir))
+	if got, want := second.ClientConfig().BearerToken, first.ClientConfig().BearerToken; got != want {
+		t.Error("the token changed")
+	}
+	if got := second.shipNames(t, metav1.ListOptions{}); !slices.Equal(got, []string{"gannet"}) {
+		t.Errorf("after the restart: got %v, want only gannet", got)
+	}
+}
+
+func TestReplicasShareAnEtcd(t *testing.T) {
+	dir, err := standalone.OpenDir(t.TempDir())
+	check(t, err)
+	t.Cleanup(func() { check(t, dir.Close()) })
+	etcd, err := dir.StartEtcd(bounded(t))
+	check(t, err)
+	t.Cleanup(func() { check(t, etcd.Close()) })
+	replica := func() *instance {
+		return start(t, parse(t, t.TempDir(), "--etcd-servers="+etcd.Endpoint))
+	}
+
+	a := replica()
+	check(t, a.ships.Delete(t.Context(), "tern", metav1.DeleteOptions{}))
+	b := replica()
+	a.createShip(t, "gannet", "bergen")
+	if got, want := b.shipNames(t, metav1.ListOptions{}), []string{"albatross", "gannet", "petrel"}; !slices.Equal(got, want) {
+		t.Errorf("the second replica lists %v, want %v", got, want)
+	}
+}
+
+func TestStopEndsOpenWatchesCleanly(t *testing.T) {
+	s := start(t, newOptions(t.TempDir()))
+	w, err := s.ships.Watch(t.Context(), metav1.ListOptions{})
+	check(t, err)
+	defer w.Stop()
+	receive(t, w.ResultChan())
+
+	s.stop()
+	// A cut connection would end the watch with an error event.
+	for event := range w.ResultChan() {
+		if event.Type == watch.Error {
+			t.Errorf("the watch ended with %v", event.Object)
+		}
+	}
+}
+
+func TestStopBeforeReady(t *testing.T) {
+	launch(t, newOptions(t.TempDir())).stop()
+}
+
+func TestReadyzWaitsForTheCaches(t *testing.T) {
+	dir := t.TempDir()
+	start(t, newOptions(dir)).stop() // leaves objects for the next fill to read
+
+	gate := &gatedReads{open: make(chan struct{})}
+	open := sync.OnceFunc(func() { close(gate.open) })
+	defer open()
+	o := newOptions(dir)
+	o.Recommended.Etcd.StorageConfig.Transformer = gate
+	s := launch(t, o)
+
+	// Once all else passes, the caches alone must hold readiness back.
+	ctx := bounded(t)
+	for ; ; time.Sleep(10 * time.Millisecond) {
+		code, body := get(t, s.ClientConfig(), "/readyz?verbose")
+		if code == http.StatusOK {
+			t.Fatalf("ready while the caches cannot fill:\n%s", body)
+		}
+		if strings.Count(body, "[-]") == 1 && strings.Contains(body, "[-]crowsnest") {
+			break
+		}
+		if ctx.Err() != nil {
+			t.Fatalf("the caches never were the one failing check:\n%s", body)
+		}
+	}
+	if code, body := get(t, s.ClientConfig(), "/livez?exclude=etcd"); code != http.StatusOK {
+		t.Errorf("a filling cache must not fail liveness, got %d:\n%s", code, body)
+	}
+
+	open()
+	check(t, s.WaitReady(ctx))
+	if code, body := get(t, s.ClientConfig(), "/readyz"); code != http.StatusOK {
+		t.Errorf("got %d after the fill:\n%s", code, body)
+	}
+}
+
+// gatedReads stores values as they are, and holds every read until open is closed.
+type gatedReads struct{ open chan struct{} }
+
+func (g *gatedReads) TransformFromStorage(ctx context.Context, data []byte, _ value.Context) ([]byte, bool, error) {
+	select {
+	case <-g.open:
+		return data, false, nil
+	case <-ctx.Done():
+		return nil, false, ctx.Err()
+	}
+}
+
+func (*gatedReads) TransformToStorage(_ context.Context, data []byte, _ value.Context) ([]byte, error) {
+	return data, nil
+}
+
+func TestConflictsWithARunningServerAreExplained(t *testing.T) {
+	dir := t.TempDir()
+	running := start(t, newOptions(dir))
+	address, err := url.Parse(running.ClientConfig().Host)
+	check(t, err)
+
+	wantStartError(t, newOptions(dir), "another server is using the data directory "+dir)
+	other := t.TempDir()
+	wantStartError(t, parse(t, other, "--secure-port="+address.Port()), "address already in use (--secure-port")
+	start(t, newOptions(other)) // the failed start let go of its directory
+}
+
+func TestBadFlagsAreNamedAndLeaveNothingBehind(t *testing.T) {
+	for _, test := range []struct{ flag, want string }{
+		{"--kubeconfig=cluster.yaml", "--kubeconfig needs --aggregated"},
+		{"--client-ca-file=ca.crt", "--client-ca-file needs --aggregated"},
+		{"--tls-cert-file=tls.crt", "a standalone server makes its own certificate"},
+		{"--aggregated", "--etcd-servers must be specified"},
+		{"--secure-port=70000", "--secure-port 70000"},
+		{"--data-dir=", "--data-dir must not be empty"},
+		{"--crowsnest-max-watchers=-1", "max-watchers"},
+	} {
+		dir := filepath.Join(t.TempDir(), "data")
+		wantStartError(t, parse(t, dir, test.flag), test.want)
+		if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
+			t.Errorf("%s: the data directory was created", test.flag)
+		}
+	}
+}
+
+func TestStandaloneRefusesOtherAddresses(t *testing.T) {
+	o := newOptions(t.TempDir())
+	// With a listener given, nothing would be bound even if the check were broken.
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer func() { _ = listener.Close() }()
+	o.Recommended.SecureServing.Listener = listener
+	o.Recommended.SecureServing.BindAddress = net.IPv4zero
+	wantStartError(t, o, "--bind-address 0.0.0.0 needs --aggregated")
+}
+
+func parse(t *testing.T, dataDir string, args ...string) *server.Options {
+	t.Helper()
+	o := newOptions(dataDir)
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	for _, section := range o.Flags().FlagSets {
+		flags.AddFlagSet(section)
+	}
+	check(t, flags.Parse(args))
+	return o
+}
+
+func wantStartError(t *testing.T, o *server.Options, want string) {
+	t.Helper()
+	ctx, cancel := context.WithCancel(t.Context())
+	s, err := server.Start(ctx, o)
+	cancel()
+	if err == nil {
+		t.Errorf("the server started (and stopped with %v), want an error with %q", s.Wait(), want)
+	} else if !strings.Contains(err.Error(), want) {
+		t.Errorf("got %q, want an error with %q", err, want)
+	}
+}

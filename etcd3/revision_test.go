@@ -1,0 +1,110 @@
+package etcd3
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// scriptedKV hands each Get to the test, which answers it when it likes.
+type scriptedKV struct {
+	clientv3.KV
+	reads chan chan *etcdserverpb.ResponseHeader
+}
+
+func (kv scriptedKV) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	answer := make(chan *etcdserverpb.ResponseHeader, 1)
+	kv.reads <- answer
+	select {
+	case header := <-answer:
+		return &clientv3.GetResponse{Header: header}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func newScriptedReader() (*revisionReader, scriptedKV) {
+	kv := scriptedKV{reads: make(chan chan *etcdserverpb.ResponseHeader, 10)}
+	return newRevisionReader(kv), kv
+}
+
+func ask(ctx context.Context, r *revisionReader) <-chan int64 {
+	result := make(chan int64, 1)
+	go func() {
+		revision, _ := r.current(ctx, "key")
+		result <- revision
+	}()
+	synctest.Wait()
+	return result
+}
+
+func TestCallersShareOnlyAReadSentAfterTheyArrived(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, kv := newScriptedReader()
+		first, second, third := ask(t.Context(), r), ask(t.Context(), r), ask(t.Context(), r)
+		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 5}
+		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 6}
+		if got := [...]int64{<-first, <-second, <-third}; got != [...]int64{5, 6, 6} {
+			t.Errorf("got %v", got)
+		}
+	})
+}
+
+func TestAHungOrAbandonedReadHoldsUpNobody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, kv := newScriptedReader()
+		impatient, cancel := context.WithCancel(t.Context())
+		ask(t.Context(), r)
+		ask(impatient, r)
+		patient := ask(t.Context(), r)
+		time.Sleep(2 * maxReadQueueing)
+		<-kv.reads
+		<-kv.reads
+		cancel()
+		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 7}
+		if got := <-patient; got != 7 {
+			t.Errorf("got %d", got)
+		}
+	})
+}
+
+func TestWhatEndsATimeline(t *testing.T) {
+	for name, c := range map[string]struct {
+		cluster  uint64
+		revision int64
+		restored bool
+	}{
+		"the same revision":                   {1, 10, false},
+		"behind an event that came meanwhile": {1, 11, false},
+		"a lower revision":                    {1, 9, true},
+		"another cluster":                     {2, 99, true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r, kv := newScriptedReader()
+			line := r.timeline()
+			line.checkRead(&etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 10}, 0)
+			result := ask(t.Context(), r)
+			line.saw(20)
+			<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: c.cluster, Revision: c.revision}
+			<-result
+			if errors.Is(line.err(), ErrRestored) != c.restored || (r.timeline() != line) != c.restored {
+				t.Errorf("%s: %v", name, line.err())
+			}
+		})
+	}
+}
+
+func TestWhichReleasesHaveSafeProgress(t *testing.T) {
+	for release, want := range map[string]bool{
+		"3.3.27": false, "3.4.23": false, "3.4.31": true, "3.5.12": false, "3.5.13": true, "3.6.0": true, "3.7.5": true, "4.0.0": true, "kine": false,
+	} {
+		if got := progressIsSafe(release); got != want {
+			t.Errorf("%s: got %t", release, got)
+		}
+	}
+}

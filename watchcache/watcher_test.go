@@ -1,0 +1,213 @@
+package watchcache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+func TestAQuietWatcherOutlivesHistoryAndGetsBookmarks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.HistoryMaxEvents = 5
+		f := start(t, config, 0)
+		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "a=1"), Initial: true, EndBookmark: true, Bookmarks: true})
+		f.churn(50)
+		time.Sleep(61 * time.Second)
+		f.apply(60)
+		time.Sleep(61 * time.Second)
+		f.put(newThing("ns/x", "a=1"))
+		expect(t, drain(w), "END 1", "BOOKMARK 51", "BOOKMARK 60", "ADDED ns/x@61 {a=1}")
+	})
+}
+
+func TestALaggingWatcherExpiresWithHistory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		paused, stuck := f.watch(WatchRequest{After: 1}), f.watch(WatchRequest{After: 1})
+		f.churn(3 * broadBuffer)
+		time.Sleep(70 * time.Second)
+		if got := drain(paused); len(got) != 3*broadBuffer {
+			t.Fatalf("the paused watcher got %d events, ending in %v", len(got), lastOf(got, 2))
+		}
+		time.Sleep(10 * time.Second)
+		if stats := f.Stats(); stats.Live != 1 || stats.Lagging != 0 || stats.HistoryBytes != 0 {
+			t.Errorf("the stuck watcher still holds something: %+v", stats)
+		}
+		expect(t, lastOf(drain(stuck), 3), fmt.Sprintf("MODIFIED ns/churn@%d {}", broadBuffer+1), "ERROR 410", "closed")
+	})
+}
+
+func TestHistoryWaitsForAStartingWatcher(t *testing.T) {
+	for wait, want := range map[time.Duration][]string{
+		5 * time.Minute:  {"END 1", "ADDED ns/churn@2 {}"},
+		15 * time.Minute: {"ERROR 410", "closed"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			f := start(t, testConfig(), 2*broadBuffer)
+			started := make(chan struct{})
+			w := f.watch(WatchRequest{Initial: true, EndBookmark: true, OnStarted: func() { close(started) }})
+			f.churn(1)
+			select {
+			case <-started:
+				t.Error("OnStarted was called before the initial events were out")
+			default:
+			}
+			time.Sleep(wait)
+			expect(t, lastOf(drain(w), 2), want...)
+			<-started
+		})
+	}
+}
+
+func TestCloseIsCleanOnlyWhereAClientCanResume(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 2*broadBuffer)
+		midInitial := f.watch(WatchRequest{Initial: true})
+		between := f.watch(WatchRequest{After: 1})
+		f.churn(broadBuffer + 5)
+		midRevision := f.watch(WatchRequest{After: f.Snapshot().revision})
+		var many []*thing
+		for i := range 2 * broadBuffer {
+			many = append(many, newThing(fmt.Sprint("other/", i), ""))
+		}
+		f.put(many...)
+		idle := f.watch(WatchRequest{After: f.Snapshot().revision})
+		f.close(nil)
+
+		expect(t, drain(idle), "closed")
+		expect(t, lastOf(drain(between), 2), fmt.Sprintf("MODIFIED ns/churn@%d {}", broadBuffer+1), "closed")
+		expect(t, lastOf(drain(midInitial), 2), "ERROR 410", "closed")
+		expect(t, lastOf(drain(midRevision), 2), "ERROR 410", "closed")
+	})
+}
+
+func TestTheCauseOfACloseReachesAFullChannel(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		w := f.watch(WatchRequest{After: 1})
+		f.churn(broadBuffer)
+		f.close(apierrors.NewResourceExpired("rebuilding"))
+		expect(t, lastOf(drain(w), 3), fmt.Sprintf("MODIFIED ns/churn@%d {}", broadBuffer+1), "ERROR 410", "closed")
+	})
+}
+
+func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.MaxWatchers = 3
+		f := start(t, config, 2*broadBuffer)
+		ctx, cancel := context.WithCancel(t.Context())
+		for i, label := range []string{"", "a in (1,2)", "b=1", "c=1"} {
+			_, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, label), Initial: true, Bookmarks: true})
+			if refused := apierrors.IsTooManyRequests(err); refused != (i == 3) {
+				t.Fatalf("watcher %d: %v", i, err)
+			}
+		}
+		cancel()
+		synctest.Wait()
+		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.filed)+len(d.behind) > 0 {
+			t.Errorf("left behind: %v, %+v", d.census(), d.audience)
+		}
+	})
+}
+
+func TestAnEventIsOfferedToFewOfManySelectors(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		for i := range 300 {
+			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"ns/", fmt.Sprint("app=web,job=", i))})
+			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, fmt.Sprintf("%sns%d/", prefix, i), "app=web")})
+			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, fmt.Sprint(prefix, "ns/", i), "")})
+		}
+		ev := &event{before: f.entry(newThing("ns/7", "app=web,job=7"), 2), after: f.entry(newThing("ns/7", "app=web,job=8"), 3)}
+		if found := f.dispatcher.audience.find(nil, ev); len(found) < 3 || len(found) > 5 {
+			t.Errorf("%d groups are candidates", len(found))
+		}
+	})
+}
+
+func TestAnUnreadableValueEndsOnlyTheWatchesThatCoverIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		covering := f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix, "a=1")})
+		elsewhere := f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"ns/", "")})
+		key := prefix + "bad/x"
+		f.apply(2, Change{Key: key, Revision: 2, Created: true, Entry: f.NewUnreadable(key, 2, []byte("?"), errors.New("garbage"))})
+		expect(t, drain(covering), "ERROR 500", "closed")
+		if _, err := f.Watch(t.Context(), WatchRequest{Selector: f.Everything(), Initial: true}); !apierrors.IsInternalError(err) {
+			t.Errorf("a new watch over the key: %v", err)
+		}
+
+		f.Heal(f.entry(newThing("bad/x", ""), 2))
+		f.churn(1)
+		expect(t, drain(elsewhere), "ADDED ns/churn@3 {}")
+		expect(t, drain(f.watch(WatchRequest{After: 1})), "ERROR 410", "closed")
+		expect(t, drain(f.watch(WatchRequest{Initial: true})), "ADDED bad/x@2 {}", "ADDED ns/churn@3 {}")
+	})
+}
+
+func TestApplyRefusesAChangeThatDoesNotFit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 1)
+		known, unknown := f.entry(newThing("ns/0000", ""), 2), f.entry(newThing("ns/new", ""), 2)
+		for name, change := range map[string]Change{
+			"created twice":     {Key: known.key, Revision: 2, Entry: known, Created: true},
+			"updated unknown":   {Key: unknown.key, Revision: 2, Entry: unknown},
+			"deleted unknown":   {Key: unknown.key, Revision: 2},
+			"an older revision": {Key: known.key, Revision: 1, Entry: known},
+		} {
+			if err := f.Apply([]Change{change}, 2); !errors.Is(err, ErrDiverged) || f.Snapshot().revision != 1 {
+				t.Errorf("%s: %v at revision %d", name, err, f.Snapshot().revision)
+			}
+		}
+	})
+}
+
+func TestBackfillServesWatchesAndListsFromBeforeTheFill(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := &fixture{Cache: New(testConfig()), t: t}
+		old, relabelled, deleted := f.entry(newThing("ns/a", "l=1"), 2), f.entry(newThing("ns/a", "l=2"), 8), f.entry(newThing("ns/b", "l=1"), 3)
+		f.Load([]*Entry{relabelled})
+		f.Start(10)
+		defer f.close(nil)
+		f.put(newThing("ns/c", "l=1"))
+		f.Backfill([]Change{{Revision: 8, Previous: old, Entry: relabelled}, {Revision: 9, Previous: deleted}}, 5, 10)
+
+		expect(t, drain(f.watch(WatchRequest{After: 5, Selector: selectorOf(t, prefix, "l=1")})),
+			"DELETED ns/a@8 {l=1}", "DELETED ns/b@9 {l=1}", "ADDED ns/c@11 {l=1}")
+		if got := slices.Collect(f.At(7).Select(f.Everything(), "")); !slices.Equal(got, []*Entry{old, deleted}) {
+			t.Errorf("revision 7 has %v", got)
+		}
+		if _, err := f.Watch(t.Context(), WatchRequest{After: 4, Selector: f.Everything()}); !apierrors.IsResourceExpired(err) {
+			t.Errorf("from before the backfill: %v", err)
+		}
+	})
+}
+
+func TestIndexesAreCappedAndDroppedWhenIdle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 2*cheapScan)
+		useful := selectorOf(t, prefix, "n=7")
+		f.Index(useful)
+		for i := range 3 * maxIndexes {
+			f.Index(selectorOf(t, prefix, fmt.Sprintf("junk%d=1", i)))
+		}
+		if got := f.Stats().Indexes; got != maxIndexes {
+			t.Fatalf("%d indexes", got)
+		}
+		for range 6 {
+			time.Sleep(time.Minute)
+			f.Index(useful)
+		}
+		if best, ok := f.Snapshot().narrowest(useful, prefix); !ok || best.candidates != 1 || f.Stats().Indexes != 1 {
+			t.Errorf("%d indexes, and %d candidates", f.Stats().Indexes, best.candidates)
+		}
+	})
+}

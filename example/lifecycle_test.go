@@ -3,6 +3,7 @@ package example_test
 import (
 	"context"
 	"errors"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
@@ -17,8 +18,8 @@ import (
 
 	"github.com/spf13/pflag"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage/value"
+	"k8s.io/client-go/discovery"
 
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 	"github.com/crowsnest/crowsnest/example/server"
@@ -65,17 +66,15 @@ func TestReplicasShareAnEtcd(t *testing.T) {
 
 func TestStopEndsOpenWatchesCleanly(t *testing.T) {
 	s := start(t, newOptions(t.TempDir()))
-	w, err := s.ships.Watch(t.Context(), metav1.ListOptions{})
+	// Read raw, because client-go's watch hides the difference between an end and a cut.
+	client := discovery.NewDiscoveryClientForConfigOrDie(s.ClientConfig()).RESTClient()
+	stream, err := client.Get().AbsPath(shipsPath).Param("watch", "true").Stream(bounded(t))
 	check(t, err)
-	defer w.Stop()
-	receive(t, w.ResultChan())
+	defer func() { _ = stream.Close() }()
 
 	s.stop()
-	// A cut connection would end the watch with an error event.
-	for event := range w.ResultChan() {
-		if event.Type == watch.Error {
-			t.Errorf("the watch ended with %v", event.Object)
-		}
+	if _, err := io.Copy(io.Discard, stream); err != nil {
+		t.Errorf("the watch was cut: %v", err)
 	}
 }
 

@@ -39,3 +39,13 @@ bench:
 .PHONY: bench-quick
 bench-quick:
 	go run ./bench -quick -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)
+
+## Run the same tests as `test` under the race detector, one package at a time.
+.PHONY: race
+race:
+	go test -race -p 1 -timeout 30m ./...
+
+## Lint all code, tests too.
+.PHONY: lint
+lint:
+	go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 run

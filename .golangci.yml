@@ -1,0 +1,11 @@
+version: "2"
+run:
+  build-tags: [browser, compat, e2e, install, soak]
+linters:
+  default: standard
+  enable: [copyloopvar, durationcheck, misspell, nolintlint, unconvert]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

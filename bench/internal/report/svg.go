@@ -9,11 +9,12 @@ import (
 
 const (
 	chartWidth = 1000
-	plotLeft   = 530
+	plotLeft   = 440
 	plotRight  = 960
 	plotTop    = 84
 	barHeight  = 11
 	rowGap     = 7
+	labelWidth = 32
 
 	ink       = "#1f2328"
 	gridColor = "#d0d7de"
@@ -93,7 +94,10 @@ func (c *canvas) bar(b bar, x func(float64) float64, y float64) {
 	left, right := b.low, b.high
 	if b.Target != 0 {
 		c.rect(x(b.Target)-1.5, y-0.5, 3, barHeight+1, ink)
-		left, right = min(left, b.Target), max(right, b.Target)
+		// The figure steps over a mark that would cross it, but stays with its bar otherwise.
+		if x(b.Target) > x(left)-labelWidth && x(b.Target) < x(right)+labelWidth {
+			left, right = min(left, b.Target), max(right, b.Target)
+		}
 	}
 	if b.median < 1 {
 		c.text(x(left)-5, y+barHeight-2, 10, "end", lossColor, number(b.median))

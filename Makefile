@@ -30,7 +30,7 @@ install-test:
 	go mod download
 	go test -tags install -count=1 -timeout 20m ./integration/install
 
-## Measure Crowsnest beside the stock cacher (about 18 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (about 20 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench:
 	go run ./bench $(value BENCH)
@@ -38,7 +38,7 @@ bench:
 ## Run every benchmark row at a small size; fails only if a run is invalid.
 .PHONY: bench-quick
 bench-quick:
-	go run ./bench -quick -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)
+	go run ./bench -quick -extended -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)
 
 ## Run the same tests as `test` under the race detector, one package at a time.
 .PHONY: race

@@ -40,6 +40,7 @@ func run() error {
 	flag.IntVar(&o.Objects, "objects", 10_000, "number of objects")
 	flag.IntVar(&o.Repetitions, "repetitions", 3, "repetitions of each row")
 	flag.IntVar(&o.CostlyRepetitions, "costly-repetitions", 1, "repetitions of the costly rows, of small objects and Secrets, and of uncached etcd and the limit; at most -repetitions")
+	flag.BoolVar(&o.Extended, "extended", false, "add uncached etcd and the limit on unstructured objects, and stock in the slow-, growth- and huge- rows")
 	flag.BoolVar(&o.Quick, "quick", false, "shrink watchers, writes and durations, to check validity only")
 	flag.StringVar(&o.Out, "out", "bench/out", "`directory` of the results; a run replaces the figures that it takes, and keeps the rest")
 	flag.StringVar(&o.Profiles, "profiles", "", "write a CPU and a heap profile of each measurement to this `directory`")

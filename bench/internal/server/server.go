@@ -35,6 +35,8 @@ type Config struct {
 	Wrap func(generic.RESTOptions) generic.RESTOptionsGetter
 	// ShareLists skips the deep copy that apiextensions makes of a list before encoding it.
 	ShareLists bool
+	// Relay serves live watches with the least work possible, and not from the storage.
+	Relay bool
 }
 
 // A Server handles get, list, watch and update requests for one resource.
@@ -100,6 +102,10 @@ func New(config Config) (*Server, error) {
 		MetaGroupVersion: metav1.SchemeGroupVersion,
 		HubGroupVersion:  kind.GroupVersion(),
 	}
+	var watcher rest.Watcher = store
+	if config.Relay {
+		watcher = &relay{source: store}
+	}
 	root := "/apis/" + kind.GroupVersion().String()
 	if kind.Group == "" {
 		root = "/api/" + kind.Version
@@ -112,7 +118,7 @@ func New(config Config) (*Server, error) {
 		resource: resource.Resource,
 		requests: request.RequestInfoFactory{APIPrefixes: sets.NewString("api", "apis"), GrouplessAPIPrefixes: sets.NewString("api")},
 		get:      handlers.GetResource(store, scope),
-		list:     handlers.ListResource(store, store, scope, false, 30*time.Minute),
+		list:     handlers.ListResource(store, watcher, scope, false, 30*time.Minute),
 		update:   handlers.UpdateResource(store, scope, admission.NewChainHandler()),
 	}, nil
 }

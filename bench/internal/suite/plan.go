@@ -17,6 +17,9 @@ type Options struct {
 	// Repetitions applies to the two caches on Pods. CostlyRepetitions replaces it for costly
 	// steps, for the other shapes and for the other contenders.
 	Repetitions, CostlyRepetitions int
+	// Extended adds figures that no target needs: uncached etcd and the limit on unstructured
+	// objects, and stock where Crowsnest is compared with itself.
+	Extended bool
 	// Quick shrinks the numbers of watchers and writes, and all durations.
 	Quick bool
 	// Out is the directory of the results; Profiles, unless empty, that of the profiles.
@@ -94,6 +97,8 @@ func (o Options) repetitions(s step, shape dataset.Shape, contender report.Conte
 	isPod, isCache := slices.Contains(pods, shape), slices.Contains(caches, contender)
 	switch {
 	case !slices.Contains(contenders, contender), s.shapes != nil && !slices.Contains(s.shapes, shape), !isPod && !isCache:
+		return 0
+	case !o.Extended && (slices.Contains(s.extended, contender) || shape == dataset.Unstructured && !isCache):
 		return 0
 	case slices.Contains(s.costly, contender), !isPod, !isCache:
 		return o.CostlyRepetitions

@@ -30,6 +30,8 @@ type step struct {
 	contenders []report.Contender
 	// costly lists the contenders that take the step only Options.CostlyRepetitions times.
 	costly []report.Contender
+	// extended lists the contenders that take the step only with Options.Extended.
+	extended []report.Contender
 }
 
 type row struct {
@@ -110,7 +112,7 @@ var sections = []section{
 			}},
 		}},
 		{shapes: typed, steps: []step{
-			{run: firstList(protobufFormat), rows: []row{
+			{run: firstList(protobufFormat), costly: caches, rows: []row{
 				{"list-first-proto", "CPU of the first full list, cold, protobuf", report.Seconds, nil},
 			}},
 		}},
@@ -123,7 +125,7 @@ var sections = []section{
 			{run: moreClients(jsonFormat), costly: stockOnly, rows: []row{
 				{"sink-json", "CPU of 20 more watch-list clients, JSON, into a sink", report.Seconds, target(40, 40)},
 			}},
-			{run: overTLS(jsonFormat, plain, warm), shapes: pods, contenders: withLimit, rows: []row{
+			{run: overTLS(jsonFormat, plain, warm), shapes: pods, contenders: withLimit, costly: stockOnly, rows: []row{
 				{"tls-json", "CPU of 5 more watch-list clients, JSON, over TLS", report.Seconds, target(6, 6)},
 			}},
 			{run: overTLS(jsonFormat, gzipped, warm), shapes: pods, contenders: withLimit, costly: caches, rows: []row{
@@ -132,8 +134,11 @@ var sections = []section{
 			{run: storm, shapes: pods, rows: []row{
 				{"storm-p99", "Commit-to-delivery p99, 1,000 watchers, during a watch-list storm", report.Seconds, target(2, 2)},
 			}},
-			{run: fanOut, shapes: pods, rows: []row{
-				{"fanout", "CPU per delivered event, 2,000 unfiltered watchers", report.Seconds, target(4, 4)},
+			{run: fanOut(steady), shapes: pods, contenders: withLimit, rows: []row{
+				{"fanout", "CPU per delivered event, 2,000 unfiltered watchers, steady writes", report.Seconds, target(4, 4)},
+			}},
+			{run: fanOut(burst), shapes: pods, contenders: withLimit, rows: []row{
+				{"fanout-burst", "CPU per delivered event, 2,000 unfiltered watchers, a burst of writes", report.Seconds, target(4, 4)},
 			}},
 			{run: selective, shapes: pods, rows: []row{
 				{"selective", "CPU per write, 10,000 watchers with distinct label selectors", report.Seconds, target(30, 30)},
@@ -143,7 +148,7 @@ var sections = []section{
 			{run: firstClient(protobufFormat), rows: []row{
 				{"first-proto", "CPU of the first watch-list client, cold, protobuf", report.Seconds, nil},
 			}},
-			{run: moreClients(protobufFormat), rows: []row{
+			{run: moreClients(protobufFormat), costly: stockOnly, rows: []row{
 				{"sink-proto", "CPU of 20 more watch-list clients, protobuf, into a sink", report.Seconds, target(10, 0)},
 			}},
 			{run: overTLS(protobufFormat, plain, warm), contenders: withLimit, rows: []row{
@@ -152,7 +157,7 @@ var sections = []section{
 			{run: overTLS(protobufFormat, gzipped, warm), contenders: withLimit, costly: caches, rows: []row{
 				{"tls-proto-gzip", "CPU of 5 more watch-list clients, protobuf, over TLS, gzip", report.Seconds, nil},
 			}},
-			{run: slowWatchers, costly: caches, rows: []row{
+			{run: slowWatchers, costly: caches, extended: stockOnly, rows: []row{
 				{"slow-p99", "A healthy watcher's p99 beside a paused and a never-reading one ÷ alone", report.Times, staysFlat},
 			}},
 		}},
@@ -172,10 +177,10 @@ var sections = []section{
 		once(pods, peakOfWatchLists, row{"rss-watchlists", "Peak RSS during 50 concurrent watch-lists", report.Bytes, target(1, 1)}),
 	}},
 	{"Growth", []scenario{
-		once(small, growWatchers,
+		growth(growWatchers,
 			row{"growth-fanout", "CPU per delivered event, 2,000 unfiltered watchers ÷ 200", report.Times, staysFlat},
 			row{"growth-selective", "CPU per write, 10,000 selective watchers ÷ 1,000", report.Times, staysFlat}),
-		once(small, growObjects,
+		growth(growObjects,
 			row{"growth-fill", "CPU of the fill per object, ten times the objects", report.Times, staysFlat},
 			row{"growth-heap", "Live heap per object, ten times the objects", report.Times, staysFlat},
 			row{"growth-watchlist", "CPU per initial event, ten times the objects", report.Times, staysFlat},
@@ -186,7 +191,7 @@ var sections = []section{
 	}},
 	{"A hundred times the objects", []scenario{
 		{shapes: small, multiple: 100, steps: []step{
-			{run: huge, costly: caches, rows: []row{
+			{run: huge, costly: caches, extended: stockOnly, rows: []row{
 				{"huge-ready", "Time until ready", report.Seconds, nil},
 				{"huge-heap", "Live heap after the fill", report.Bytes, nil},
 				{"huge-selective", "CPU per write, 50,000 watchers with distinct label selectors", report.Seconds, nil},
@@ -199,4 +204,9 @@ var sections = []section{
 // once is a scenario of one costly step.
 func once(shapes []dataset.Shape, run func(*trial) error, rows ...row) scenario {
 	return scenario{shapes: shapes, steps: []step{{run: run, costly: caches, rows: rows}}}
+}
+
+// growth is a scenario whose rows compare a cache with itself, so that stock is only context.
+func growth(run func(*trial) error, rows ...row) scenario {
+	return scenario{shapes: small, steps: []step{{run: run, costly: caches, extended: stockOnly, rows: rows}}}
 }

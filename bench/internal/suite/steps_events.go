@@ -17,13 +17,19 @@ func (t *trial) paced(n, perSecond, limit int) Writes {
 	return Writes{Indexes: sequence(t.many(n), min(limit, t.Dataset.Objects)), PerSecond: perSecond}
 }
 
-func fanOut(t *trial) error {
-	cpu, err := t.cpuPerEvent(2000)
-	return errors.Join(err, t.record(cpu))
+// Writes a second. At the steady rate stock keeps up on two cores, and a watcher wakes for each
+// event; in a burst it finds several waiting.
+const steady, burst = 40, 1000
+
+func fanOut(perSecond int) func(*trial) error {
+	return func(t *trial) error {
+		cpu, err := t.cpuPerEvent(2000, perSecond)
+		return errors.Join(err, t.record(cpu))
+	}
 }
 
-func (t *trial) cpuPerEvent(watchers int) (float64, error) {
-	c := crowd{members: make([]member, t.many(watchers)), writes: t.paced(60, 40, t.Dataset.Objects)}
+func (t *trial) cpuPerEvent(watchers, perSecond int) (float64, error) {
+	c := crowd{members: make([]member, t.many(watchers)), writes: t.paced(60, perSecond, t.Dataset.Objects)}
 	spent, err := t.deliver(fmt.Sprint(watchers), c)
 	return spent.cpu / float64(len(c.members)*len(c.writes.Indexes)), err
 }
@@ -36,7 +42,7 @@ func selective(t *trial) error {
 // cpuPerSelectedWrite has watcher i select object i, so that every write reaches one watcher.
 func (t *trial) cpuPerSelectedWrite(watchers int) (float64, error) {
 	c := crowd{members: make([]member, t.many(watchers))}
-	c.writes = t.paced(60, 40, len(c.members))
+	c.writes = t.paced(60, steady, len(c.members))
 	for i := range c.members {
 		c.members[i] = member{selector: fmt.Sprintf("%s%%3D%d", dataset.IDLabel, i), matches: func(index int) bool { return index == i }}
 	}

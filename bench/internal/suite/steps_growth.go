@@ -14,7 +14,10 @@ func growWatchers(t *trial) error {
 	for i, kind := range []struct {
 		cpu      func(watchers int) (float64, error)
 		watchers int
-	}{{t.cpuPerEvent, 200}, {t.cpuPerSelectedWrite, 1000}} {
+	}{
+		{func(n int) (float64, error) { return t.cpuPerEvent(n, steady) }, 200},
+		{t.cpuPerSelectedWrite, 1000},
+	} {
 		few, err := kind.cpu(kind.watchers)
 		if err != nil {
 			return err

@@ -32,7 +32,7 @@ func TestRowIDsAreUnique(t *testing.T) {
 }
 
 func TestPlanAlternatesAndSparesCostlySteps(t *testing.T) {
-	o := Options{Rows: regexp.MustCompile("^(sink|tls)-json$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 3, CostlyRepetitions: 1}
+	o := Options{Rows: regexp.MustCompile("^(sink-json|fanout)$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 3, CostlyRepetitions: 1}
 	var got []string
 	for _, job := range o.plan() {
 		text := string(job.Contender)
@@ -42,9 +42,9 @@ func TestPlanAlternatesAndSparesCostlySteps(t *testing.T) {
 		got = append(got, text)
 	}
 	want := []string{
-		"stock sink-json tls-json", "crowsnest sink-json tls-json", "limit tls-json",
-		"crowsnest sink-json tls-json", "stock tls-json",
-		"stock tls-json", "crowsnest sink-json tls-json",
+		"stock sink-json fanout", "crowsnest sink-json fanout", "limit fanout",
+		"crowsnest sink-json fanout", "stock fanout",
+		"stock fanout", "crowsnest sink-json fanout",
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)

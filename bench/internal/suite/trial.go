@@ -78,7 +78,9 @@ func (t *trial) open(d dataset.Dataset) (err error) {
 		return err
 	}
 	t.fill, err = t.measure("fill", func() (err error) {
-		t.server, err = server.New(server.Config{Etcd: t.Etcd, Dataset: d, Wrap: t.wrap, ShareLists: t.scenario.shareLists})
+		t.server, err = server.New(server.Config{
+			Etcd: t.Etcd, Dataset: d, Wrap: t.wrap, ShareLists: t.scenario.shareLists, Relay: t.Contender == report.Limit,
+		})
 		for err == nil && t.server.Store.ReadinessCheck() != nil {
 			time.Sleep(2 * time.Millisecond)
 		}

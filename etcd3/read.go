@@ -68,8 +68,16 @@ func (c *cursor) pass(kvs []*mvccpb.KeyValue, visit func([]*mvccpb.KeyValue) err
 func (s *Store) read(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
 	before := c.read
 	if s.canStream() {
-		err := s.readStream(ctx, client, c, limit, visit)
+		// An error of visit's can carry a gRPC status too, such as a KMS plugin's. It is not etcd's.
+		var refused bool
+		err := s.readStream(ctx, client, c, limit, func(kvs []*mvccpb.KeyValue) error {
+			err := visit(kvs)
+			refused = err != nil
+			return err
+		})
 		switch code := status.Code(err); {
+		case refused:
+			return err
 		case code == codes.Unimplemented:
 			s.cluster.retryStreamAt.Store(time.Now().Add(streamRecheck).UnixNano())
 		case code != codes.ResourceExhausted && code != codes.Unavailable:

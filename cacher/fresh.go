@@ -109,7 +109,8 @@ func (s *session) reach(ctx context.Context, revision int64, confirmed bool) (*w
 	}
 }
 
-// stalled reports whether a read has timed out, and etcd has sent no progress since.
+// stalled reports whether a read has timed out, and since then etcd has sent no progress and no
+// heartbeat has found the cache current.
 func (s *session) stalled() bool { return s.stalledAt.Load() > s.feed.ProgressCount() }
 
 func (s *session) stall() error {

@@ -109,6 +109,8 @@ func (s *session) heartbeat() {
 		current, err := s.feed.Current(ctx)
 		cancel()
 		switch {
+		case err == nil && s.cache.Snapshot().Revision() >= current && s.feed.Intact():
+			s.stalledAt.Store(0)
 		case err == nil:
 			s.feed.RequestProgress(current)
 		case errors.Is(err, etcd3.ErrRestored):

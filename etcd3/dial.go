@@ -33,6 +33,11 @@ const (
 	keepaliveTimeout = 10 * time.Second
 	// gRPC's own ceiling of two minutes would outlast most etcd restarts.
 	maxReconnectDelay = 2 * time.Second
+
+	// Fixed flow-control windows spare the ping that gRPC otherwise sends on each response to size
+	// them. A stream's window is also the most that it buffers for a reader who has stopped.
+	streamWindow     = 2 << 20
+	connectionWindow = 16 << 20
 )
 
 // dial returns a client once it has reached at least one member.
@@ -73,6 +78,8 @@ func dialOptions(t storagebackend.TransportConfig) ([]grpc.DialOption, error) {
 	reconnect.BaseDelay, reconnect.MaxDelay = 100*time.Millisecond, maxReconnectDelay
 	options := []grpc.DialOption{
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: dialTimeout}),
+		grpc.WithStaticStreamWindowSize(streamWindow),
+		grpc.WithStaticConnWindowSize(connectionWindow),
 		grpc.WithChainUnaryInterceptor(grpcMetrics().UnaryClientInterceptor()),
 		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor()),
 	}

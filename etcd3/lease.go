@@ -25,6 +25,9 @@ type leases struct {
 }
 
 func newLeases(client clientv3.Lease, config upstream.LeaseManagerConfig) *leases {
+	if config.MaxObjectCount <= 0 {
+		config.MaxObjectCount = upstream.NewDefaultLeaseManagerConfig().MaxObjectCount
+	}
 	return &leases{client: client, config: config, turn: make(chan struct{}, 1)}
 }
 

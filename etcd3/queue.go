@@ -3,13 +3,18 @@ package etcd3
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/crowsnest/crowsnest/ringbuffer"
 )
 
 const (
-	// maxReadAhead bounds what a feed holds for its consumer. Beyond it, gRPC pushes back on etcd.
-	maxReadAhead = 64 << 20
+	// A feed holds usualReadAhead bytes for its consumer, beyond which gRPC pushes back on etcd.
+	// More would only cost memory, unless the consumer is so slow that compaction could overtake
+	// it. So one that takes nothing for slowConsumer is given maxReadAhead.
+	usualReadAhead = 4 << 20
+	maxReadAhead   = 64 << 20
+	slowConsumer   = 100 * time.Millisecond
 	// maxMergedRecords bounds how long the first of a backlog's changes waits for the last to be decoded.
 	maxMergedRecords = 64
 )
@@ -18,6 +23,7 @@ const (
 // batches, which can be decoded in parallel.
 type batchQueue struct {
 	filled, drained chan struct{}
+	readAhead       int64 // belongs to the producer
 
 	mu      sync.Mutex // guards the fields below
 	batches ringbuffer.Buffer[*Batch]
@@ -26,7 +32,7 @@ type batchQueue struct {
 }
 
 func newBatchQueue() *batchQueue {
-	return &batchQueue{filled: make(chan struct{}, 1), drained: make(chan struct{}, 1)}
+	return &batchQueue{filled: make(chan struct{}, 1), drained: make(chan struct{}, 1), readAhead: usualReadAhead}
 }
 
 func (q *batchQueue) push(ctx context.Context, batch Batch) error {
@@ -36,6 +42,8 @@ func (q *batchQueue) push(ctx context.Context, batch Batch) error {
 	for !q.tryPush(&batch) {
 		select {
 		case <-q.drained:
+		case <-time.After(slowConsumer):
+			q.readAhead = maxReadAhead
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -47,7 +55,7 @@ func (q *batchQueue) push(ctx context.Context, batch Batch) error {
 func (q *batchQueue) tryPush(batch *Batch) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.bytes >= maxReadAhead {
+	if q.bytes >= q.readAhead {
 		return false
 	}
 	q.bytes += batch.bytes

@@ -5,6 +5,10 @@ import (
 	"strings"
 )
 
+// maxLoad bounds the total weight of the selectors under one filing, all of which an event that
+// finds it has to evaluate. Without it, one client's selectors could slow dispatch for everyone.
+const maxLoad = 10_000
+
 // group is the watchers with equal selectors, for whom an event is evaluated once.
 type group struct {
 	selector *Selector
@@ -27,46 +31,55 @@ type audience struct {
 	prefix string // of all keys
 	groups map[string]*group
 	filed  map[filing][]*group
+	load   map[filing]int
 	inUse  [attributeKinds]int
 	serial int64
 }
 
 func newAudience(prefix string) audience {
-	return audience{prefix: prefix, groups: map[string]*group{}, filed: map[filing][]*group{}}
+	return audience{prefix: prefix, groups: map[string]*group{}, filed: map[filing][]*group{}, load: map[filing]int{}}
 }
 
-func (a *audience) add(w *Watcher, identity string) {
+// add reports whether there was room.
+func (a *audience) add(w *Watcher, identity string) bool {
 	g := a.groups[identity]
 	if g == nil {
 		g = &group{selector: w.selector, identity: identity, term: a.choose(w.selector)}
+		if a.heaviest(g.term)+g.selector.weight > maxLoad {
+			return false
+		}
 		a.groups[identity] = g
 		a.inUse[g.term.kind]++
 		for _, value := range g.term.values {
 			f := filing{g.term.attribute, value}
 			a.filed[f] = append(a.filed[f], g)
+			a.load[f] += g.selector.weight
 		}
 	}
 	w.group, w.seat = g, len(g.watchers)
 	g.watchers = append(g.watchers, w)
+	return true
 }
 
-// choose takes the term with the fewest groups under it. Selectors such as app=web,job=N thereby
+// heaviest is the highest load among the term's filings.
+func (a *audience) heaviest(t term) (load int) {
+	for _, value := range t.values {
+		load = max(load, a.load[filing{t.attribute, value}])
+	}
+	return load
+}
+
+// choose takes the term with the least load. Selectors such as app=web,job=N thereby
 // spread out over the part that tells them apart.
 func (a *audience) choose(s *Selector) term {
 	if !s.recursive {
 		return term{attribute{kind: keyAttribute}, []string{s.start}}
 	}
-	crowd := func(t term) (groups int) {
-		for _, value := range t.values {
-			groups += len(a.filed[filing{t.attribute, value}])
-		}
-		return groups
-	}
 	terms := s.terms
 	if s.start != a.prefix || len(terms) == 0 {
 		terms = append(slices.Clip(terms), term{attribute{kind: prefixAttribute}, []string{s.start}})
 	}
-	return slices.MinFunc(terms, func(x, y term) int { return crowd(x) - crowd(y) })
+	return slices.MinFunc(terms, func(x, y term) int { return a.heaviest(x) - a.heaviest(y) })
 }
 
 func (a *audience) remove(w *Watcher) {
@@ -82,8 +95,10 @@ func (a *audience) remove(w *Watcher) {
 	a.inUse[g.term.kind]--
 	for _, value := range g.term.values {
 		f := filing{g.term.attribute, value}
+		a.load[f] -= g.selector.weight
 		if a.filed[f] = slices.DeleteFunc(a.filed[f], func(other *group) bool { return other == g }); len(a.filed[f]) == 0 {
 			delete(a.filed, f)
+			delete(a.load, f)
 		}
 	}
 }

@@ -134,9 +134,11 @@ func (c *Cache) Apply(changes []Change, revision int64) error {
 		return err
 	}
 	c.origin.metrics.Received.Add(float64(len(changes)))
-	select {
-	case c.wake <- struct{}{}:
-	default:
+	if !c.dispatcher.skipTo(c.Snapshot()) {
+		select {
+		case c.wake <- struct{}{}:
+		default:
+		}
 	}
 	// Only when history is full of undispatched events does the writer wait for fan-out.
 	if !c.history.shrink(c.dispatcher.position.Load()) {

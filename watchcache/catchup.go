@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"slices"
+	"sync/atomic"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
@@ -36,12 +38,12 @@ func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64,
 	w.interrupt = interrupt
 	go func() {
 		defer interrupt(nil)
-		err := w.open(ctx, o)
-		if err == nil {
-			err = w.catchUp(ctx)
+		var err error
+		if o != nil {
+			err = w.open(ctx, o)
 		}
-		if o != nil && o.onStarted != nil {
-			o.onStarted()
+		if err == nil {
+			err = w.catchUp(ctx, math.MaxInt64)
 		}
 		if err != nil {
 			w.finish(err)
@@ -49,9 +51,15 @@ func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64,
 	}()
 }
 
+// open sends what existed when the watch began: the initial events, or else history up to then.
+// What has happened since does not count as starting, or a busy resource would never let it end.
 func (w *Watcher) open(ctx context.Context, o *opening) error {
-	if o == nil || o.initial == nil {
-		return nil
+	if o.onStarted != nil {
+		defer o.onStarted()
+	}
+	if o.initial == nil {
+		// Stopping short of dispatch leaves going live to the caller.
+		return w.catchUp(ctx, min(w.openedAt, w.dispatcher.position.Load()))
 	}
 	// Letting go of the snapshot matters if the goroutine goes on to wait for a stuck client.
 	initial := o.initial
@@ -68,15 +76,20 @@ func (w *Watcher) open(ctx context.Context, o *opening) error {
 
 func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry]) error {
 	d := w.dispatcher
-	d.streaming.Add(1)
-	defer d.streaming.Add(-1)
-	sent := 0
-	defer func() { d.metrics.InitialEvents.Add(float64(sent)) }()
+	sent, company := 0, new(atomic.Int32)
+	defer func() {
+		company.Add(-1)
+		d.metrics.InitialEvents.Add(float64(sent))
+	}()
 	for e := range entries {
+		if current := d.streaming.Load(); current != company {
+			company = current
+			company.Add(1)
+		}
 		obj := &eventObject{entry: e}
 		// A lone client would otherwise unpack and encode on one core. Among several, all but one
 		// find the frame made, and their copies would be wasted.
-		if e.forms.Load() == nil && d.streaming.Load() == 1 {
+		if e.forms.Load() == nil && company.Load() == 1 {
 			obj.spare.Store(new(e.Object()))
 		}
 		if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}); err != nil {
@@ -87,17 +100,16 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry]) err
 	return nil
 }
 
-// catchUp returns nil once the watcher is live.
-func (w *Watcher) catchUp(ctx context.Context) error {
+// catchUp returns nil once the watcher is at the position until, or live.
+func (w *Watcher) catchUp(ctx context.Context, until int64) error {
 	var events []*event
-	for {
-		from := w.position.Load()
+	for from := w.position.Load(); from < until; from = w.position.Load() {
 		to, err := w.rejoin(ctx, from)
 		if err != nil || from >= to {
 			return err
 		}
 		var ok bool
-		if events, ok = w.dispatcher.history.read(events[:0], from, min(to, from+catchUpChunk)); !ok {
+		if events, ok = w.dispatcher.history.read(events[:0], from, min(to, until, from+catchUpChunk)); !ok {
 			if ctx.Err() != nil {
 				return context.Cause(ctx)
 			}
@@ -110,6 +122,7 @@ func (w *Watcher) catchUp(ctx context.Context) error {
 			w.position.Add(1)
 		}
 	}
+	return nil
 }
 
 // rejoin returns how far dispatch has come, and makes the watcher live if it is there too.
@@ -170,12 +183,14 @@ func (w *Watcher) send(ctx context.Context, event watch.Event) error {
 }
 
 // finish ends the watch from its own goroutine. The error may wait long for room, so the watcher
-// first gives up everything else.
+// first gives up everything but its place among the limited number of watchers.
 func (w *Watcher) finish(err error) {
 	d := w.dispatcher
 	d.mu.Lock()
 	d.setState(w, ended)
+	d.finishing.Add(1)
 	d.mu.Unlock()
+	defer d.finishing.Add(-1)
 	if errors.Is(err, errClosed) && w.position.Load() < w.revisionEnd {
 		err = errIncomplete
 	}

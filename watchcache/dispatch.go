@@ -24,8 +24,11 @@ type dispatcher struct {
 	// position is the first event not yet dispatched. It is always at the start of a revision,
 	// and changes only under mu.
 	position atomic.Int64
-	// streaming counts the watchers that are being sent their initial events.
-	streaming atomic.Int32
+	// streaming counts the watchers that are being sent their initial events. Each tick starts a
+	// new count, which leaves out those that are stuck.
+	streaming atomic.Pointer[atomic.Int32]
+	// finishing counts the ended watchers whose error event is waiting for room.
+	finishing atomic.Int64
 
 	mu        sync.Mutex // guards the fields below, and the watchers' states
 	revision  int64      // live watchers have had everything up to here
@@ -39,7 +42,7 @@ type dispatcher struct {
 }
 
 func newDispatcher(config Config, history *history, metrics *telemetry.Resource) *dispatcher {
-	return &dispatcher{
+	d := &dispatcher{
 		config:    config,
 		history:   history,
 		metrics:   metrics,
@@ -47,12 +50,28 @@ func newDispatcher(config Config, history *history, metrics *telemetry.Resource)
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 	}
+	d.streaming.Store(new(atomic.Int32))
+	return d
 }
 
 // advance dispatches everything up to the snapshot.
 func (d *dispatcher) advance(s *Snapshot) {
 	for d.advanceChunk(s) {
 	}
+}
+
+// skipTo does the work of advance if there are no watchers, which saves waking a goroutine for it.
+func (d *dispatcher) skipTo(s *Snapshot) bool {
+	if !d.mu.TryLock() {
+		return false
+	}
+	defer d.mu.Unlock()
+	if len(d.audience.groups) > 0 {
+		return false
+	}
+	d.metrics.Dispatched.Add(float64(s.position - d.position.Swap(s.position)))
+	d.revision = s.revision
+	return true
 }
 
 func (d *dispatcher) advanceChunk(s *Snapshot) (more bool) {
@@ -110,6 +129,7 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 func (d *dispatcher) tick(now time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	d.streaming.Store(new(atomic.Int32))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
 		return w.state == live && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
 	})

@@ -181,5 +181,9 @@ func TestOnlyALoneColdClientHasObjectsPreparedAhead(t *testing.T) {
 				t.Errorf("client %d: prepared is %t", i, prepared)
 			}
 		}
+		time.Sleep(2 * maxTick)
+		if (<-f.watch(WatchRequest{Initial: true}).ResultChan()).Object.(*eventObject).spare.Load() == nil {
+			t.Error("clients that are stuck still count as company")
+		}
 	})
 }

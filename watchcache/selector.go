@@ -59,6 +59,8 @@ type Selector struct {
 	field fields.Selector
 	shard sharding.Selector
 	terms []term
+	// weight is roughly the work of one match, in requirements.
+	weight int
 }
 
 // NewSelector selects the key, or if recursive all keys under it, filtered by the predicate's
@@ -68,6 +70,7 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 	if predicate.Field != nil && !predicate.Field.Empty() {
 		s.field = predicate.Field
 		for _, r := range s.field.Requirements() {
+			s.weight++
 			if requiresValue(r.Operator) && r.Value != "" {
 				s.terms = append(s.terms, term{attribute{fieldAttribute, r.Field}, []string{r.Value}})
 			}
@@ -78,6 +81,7 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 		requirements, _ := s.label.Requirements()
 		for _, r := range requirements {
 			values := slices.Compact(slices.Sorted(slices.Values(r.ValuesUnsorted())))
+			s.weight += 1 + len(values)/maxTermValues
 			if requiresValue(r.Operator()) && len(values) <= maxTermValues {
 				s.terms = append(s.terms, term{attribute{labelAttribute, r.Key()}, values})
 			}
@@ -85,6 +89,7 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 	}
 	if predicate.ShardingEnabled() {
 		s.shard = predicate.ShardSelector
+		s.weight += len(s.shard.Requirements())
 		// A shard selector fails on all objects or on none, so one without a name can stand for them.
 		if _, err := s.shard.Matches(&eventObject{entry: &Entry{body: body{identity: "\x00\x00\x00"}}}); err != nil {
 			return nil, apierrors.NewBadRequest(fmt.Sprintf("invalid shard selector: %v", err))

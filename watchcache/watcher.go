@@ -83,10 +83,13 @@ type Watcher struct {
 }
 
 // Watch starts a watch, which lasts until Stop, the end of ctx or an error event. The error is
-// a 429 if there are too many watchers, a 410 if history does not reach back to After, or that
+// a 429 if there are too many watchers or selectors, a 410 if history does not reach back to After, or that
 // of the unreadable keys that the selector covers.
 func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, error) {
 	selector, d := request.Selector, c.dispatcher
+	if selector.weight > maxLoad {
+		return nil, apierrors.NewBadRequest(fmt.Sprintf("the selector is too large for a watch: it has more than %d requirements", maxLoad))
+	}
 	buffer := broadBuffer
 	if !selector.recursive || len(selector.terms) > 0 {
 		buffer = narrowBuffer
@@ -112,10 +115,14 @@ func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, erro
 	if err != nil {
 		return nil, err
 	}
+	if !d.audience.add(w, identity) {
+		d.metrics.Refused("selectors")
+		return nil, apierrors.NewTooManyRequests(fmt.Sprintf(
+			"the watchers of %s have too many distinct selectors that no equality term tells apart", d.config.Resource), 1)
+	}
 
 	w.openedAt = s.position
 	w.ctx, w.cancel = context.WithCancel(ctx)
-	d.audience.add(w, identity)
 	d.counts[starting]++
 	if selector.shard != nil {
 		stock.RecordShardedWatchStarted(d.config.Resource)
@@ -138,7 +145,7 @@ func (d *dispatcher) admit(after int64, covered iter.Seq[*Entry]) (int64, error)
 	if d.closedBy != nil {
 		return 0, d.closedBy
 	}
-	if d.counts[starting]+d.counts[live]+d.counts[lagging] >= d.config.MaxWatchers {
+	if d.counts[starting]+d.counts[live]+d.counts[lagging]+int(d.finishing.Load()) >= d.config.MaxWatchers {
 		d.metrics.Refused("watchers")
 		return 0, apierrors.NewTooManyRequests(fmt.Sprintf("%s has reached its limit of %d watchers", d.config.Resource, d.config.MaxWatchers), 1)
 	}

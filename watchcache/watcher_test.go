@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -208,6 +209,73 @@ func TestIndexesAreCappedAndDroppedWhenIdle(t *testing.T) {
 		}
 		if best, ok := f.Snapshot().narrowest(useful, prefix); !ok || best.candidates != 1 || f.Stats().Indexes != 1 {
 			t.Errorf("%d indexes, and %d candidates", f.Stats().Indexes, best.candidates)
+		}
+	})
+}
+
+func TestAWatchHasStartedOnceItsOwnPastIsOut(t *testing.T) {
+	for _, request := range []WatchRequest{{Initial: true}, {After: 1}} {
+		synctest.Test(t, func(t *testing.T) {
+			f := start(t, testConfig(), 2*broadBuffer)
+			f.churn(2 * broadBuffer)
+			started := make(chan struct{})
+			request.OnStarted = func() { close(started) }
+			w := f.watch(request)
+			// The client reads as fast as the writer writes, so it never catches up.
+			for range 2 * broadBuffer {
+				<-w.ResultChan()
+				f.churn(1)
+			}
+			<-started
+			if f.Stats().Live != 0 {
+				t.Error("the watcher caught up, so the test shows nothing")
+			}
+		})
+	}
+}
+
+func TestAnEndedWatcherCountsUntilItsErrorIsRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.MaxWatchers = 1
+		f := start(t, config, 0)
+		stuck := f.watch(WatchRequest{After: 1})
+		f.churn(2 * broadBuffer)
+		time.Sleep(2 * time.Minute)
+		if _, err := f.Watch(t.Context(), WatchRequest{Selector: f.Everything(), Initial: true}); !apierrors.IsTooManyRequests(err) {
+			t.Errorf("got %v", err)
+		}
+		expect(t, lastOf(drain(stuck), 2), "ERROR 410", "closed")
+		synctest.Wait()
+		f.watch(WatchRequest{Initial: true})
+	})
+}
+
+func TestSelectorsThatSlowEveryEventAreLimited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		open := func(name string, requirements int) (*Watcher, error) {
+			var terms []string
+			for i := range requirements {
+				terms = append(terms, fmt.Sprintf("!%s%d", name, i))
+			}
+			return f.Watch(t.Context(), WatchRequest{After: 1, Selector: selectorOf(t, prefix, strings.Join(terms, ","))})
+		}
+		if _, err := open("huge", maxLoad+1); !apierrors.IsBadRequest(err) {
+			t.Errorf("one huge selector: %v", err)
+		}
+		first, err := open("a", maxLoad)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if _, err := open("b", 1); !apierrors.IsTooManyRequests(err) {
+			t.Errorf("beyond the limit: %v", err)
+		}
+		f.watch(WatchRequest{After: 1})
+		f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix, "indexed=1")})
+		first.Stop()
+		if _, err := open("b", 1); err != nil {
+			t.Errorf("after the first has left: %v", err)
 		}
 	})
 }

@@ -49,3 +49,10 @@ race:
 .PHONY: lint
 lint:
 	go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 run
+
+## Run the robustness test round after round for SOAK; SEED=n starts from a seed that it printed.
+.PHONY: soak
+SOAK ?= 20m
+SEED ?= 0
+soak:
+	go test -count=1 -timeout 0 -v -run '^TestSoak$$' ./integration/robustness -soak $(SOAK) -seed $(SEED)

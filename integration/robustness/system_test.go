@@ -1,0 +1,157 @@
+package robustness
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/crowsnest/crowsnest/internal/settings"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
+)
+
+// requestTimeout is short, so that faults leave writes of unknown outcome.
+const requestTimeout = 2 * time.Second
+
+// profile is how a replica is configured.
+type profile struct {
+	stock         bool
+	historyEvents int
+	memoryBudget  int64
+}
+
+var (
+	roomy        = profile{historyEvents: 4000, memoryBudget: 64 << 20}
+	shortHistory = profile{historyEvents: 16, memoryBudget: 64 << 20}
+	modest       = profile{historyEvents: 200, memoryBudget: 512 << 10}
+	tightBudget  = profile{historyEvents: 4000, memoryBudget: 64 << 10}
+	stockCacher  = profile{stock: true}
+)
+
+// apply also shortens the intervals, so that everything periodic happens many times in a round.
+func (p profile) apply(s *settings.Settings) {
+	s.MemoryBudget = p.memoryBudget
+	s.HistoryMaxEvents = p.historyEvents
+	s.HistoryMinEvents = min(s.HistoryMinEvents, p.historyEvents)
+	s.HistoryWindow = 20 * time.Second
+	s.FormIdle = time.Second
+	s.BookmarkInterval = 100 * time.Millisecond
+	s.Heartbeat = 200 * time.Millisecond
+	s.FreshnessTimeout = 400 * time.Millisecond
+	s.AuditInterval = 2 * time.Second
+}
+
+// process is a replica from one start to the next.
+type process struct {
+	*testenv.Store
+	name     string
+	cacher   *crowsnest.Replica // nil for stock
+	stopping atomic.Bool
+}
+
+// replica is one API server's storage. It reaches each member of etcd through a proxy of its own.
+type replica struct {
+	name    string
+	profile profile
+	// pinned keeps faults from restarting it.
+	pinned  bool
+	proxies []*testenv.Proxy
+	process atomic.Pointer[process]
+}
+
+// restart does not wait for a Crowsnest replica's fill, so that requests meet it unready.
+func (r *replica) restart(t *testing.T) {
+	if old := r.process.Load(); old != nil {
+		old.stopping.Store(true)
+		old.Destroy()
+	}
+	var endpoints []string
+	for _, p := range r.proxies {
+		endpoints = append(endpoints, p.Endpoint())
+	}
+	pods := testenv.Pods(testenv.TransportTo(endpoints...))
+	next := &process{name: r.name}
+	if r.profile.stock {
+		next.Store = testenv.OpenStock(t, pods)
+	} else {
+		next.cacher = crowsnest.NewReplica(t, r.profile.apply)
+		next.Store = next.cacher.Start(pods)
+	}
+	r.process.Store(next)
+}
+
+// system outlives its rounds.
+type system struct {
+	t        *testing.T
+	etcd     *testenv.Etcd
+	witness  *witness
+	replicas [2]*replica
+
+	acknowledged atomic.Int64 // a revision that a write has returned
+	stamps       atomic.Int64
+	// These belong to the test's goroutine.
+	compacted int64
+	unknown   []*operation // the last round's writes of unknown outcome
+}
+
+func startSystem(t *testing.T, first, second profile) *system {
+	s := &system{t: t, etcd: testenv.StartEtcd(t, testenv.WithMembers(3))}
+	s.witness = startWitness(t, s.etcd.Client)
+	for i, p := range []profile{first, second} {
+		r := &replica{name: fmt.Sprintf("replica %d", i), profile: p, pinned: p.stock}
+		for _, member := range s.etcd.Members {
+			r.proxies = append(r.proxies, testenv.StartProxy(t, member))
+		}
+		r.restart(t)
+		r.process.Load().WaitReady(t)
+		s.replicas[i] = r
+	}
+	return s
+}
+
+func (s *system) hasStock() bool { return s.replicas[0].profile.stock || s.replicas[1].profile.stock }
+
+func (s *system) anyProcess(rng *rand.Rand) *process {
+	return pick(rng, s.replicas[:]...).process.Load()
+}
+
+// reached returns a revision that etcd has committed.
+func (s *system) reached() int64 { return max(s.acknowledged.Load(), s.witness.read().last().number) }
+
+// writeDirectly commits one revision past the replicas.
+func (s *system) writeDirectly(ops ...clientv3.Op) (int64, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	response, err := s.etcd.Client.Txn(ctx).Then(append(ops, clientv3.OpPut(directKey, strconv.FormatInt(now(), 10)))...).Commit()
+	if err != nil {
+		return 0, err
+	}
+	return response.Header.Revision, nil
+}
+
+// mustWriteDirectly is for the test's goroutine, and for writes that may be repeated.
+func (s *system) mustWriteDirectly(ops ...clientv3.Op) (revision int64) {
+	testenv.Eventually(s.t, func() (err error) {
+		revision, err = s.writeDirectly(ops...)
+		return err
+	})
+	return revision
+}
+
+func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+
+// rest sleeps for a random time below the limit, and reports whether ctx lasted.
+func rest(ctx context.Context, rng *rand.Rand, limit time.Duration) bool {
+	select {
+	case <-time.After(time.Duration(rng.Int64N(int64(limit)))):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

@@ -56,3 +56,10 @@ SOAK ?= 20m
 SEED ?= 0
 soak:
 	go test -count=1 -timeout 0 -v -run '^TestSoak$$' ./integration/robustness -soak $(SOAK) -seed $(SEED)
+
+## Check the Prometheus alert rules and run their unit tests; needs promtool on PATH.
+.PHONY: alerts-test
+alerts-test:
+	@command -v promtool >/dev/null || { echo "promtool is not on PATH. It comes with Prometheus: 'apt-get install prometheus', or https://prometheus.io/download/" >&2; exit 1; }
+	promtool check rules docs/alerts/rules.yaml
+	promtool test rules docs/alerts/rules_test.yaml

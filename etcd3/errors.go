@@ -93,7 +93,9 @@ func expiredList(resumeKey, prefix string) error {
 		return apierrors.NewResourceExpired("The resourceVersion for the provided list is too old.")
 	}
 	err := apierrors.NewResourceExpired("The provided continue parameter is too old to display a consistent list result. " +
-		"Start a new list, or go on with the continue token in this response: the rest of the list then shows objects as they are now.")
+		"You can start a new list without the continue parameter, or use the continue token in this response to retrieve the remainder of the results. " +
+		"Continuing with the provided token results in an inconsistent list - objects that were created, modified, or deleted " +
+		"between the time the first chunk was returned and now may show up in the list.")
 	token, tokenErr := storage.EncodeContinue(resumeKey, prefix, -1)
 	if tokenErr != nil {
 		return tokenErr

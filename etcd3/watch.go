@@ -157,19 +157,20 @@ func (w *watcher) translate(ctx context.Context, change *mvccpb.Event) (watch.Ev
 		obj, err := w.nameOnly(change.Kv)
 		return watch.Event{Type: watch.Deleted, Object: obj}, err
 	}
+	created := !deleted && change.Kv.CreateRevision == revision
+	if !created && change.PrevKv == nil && !w.opts.WatchWithoutPrevKV {
+		return watch.Event{}, ErrCompacted
+	}
 	var now runtime.Object
 	var err error
 	if !deleted {
 		now, err = w.matching(ctx, change.Kv, revision)
 		switch {
-		case err != nil || change.Kv.CreateRevision == revision:
+		case err != nil || created:
 			return watch.Event{Type: watch.Added, Object: now}, err
 		case w.opts.Predicate.Empty():
 			return watch.Event{Type: watch.Modified, Object: now}, nil
 		}
-	}
-	if change.PrevKv == nil {
-		return watch.Event{}, ErrCompacted
 	}
 	before, err := w.matching(ctx, change.PrevKv, revision)
 	if corrupt, ok := errors.AsType[*corruptError](err); ok && deleted {

@@ -16,8 +16,8 @@ const (
 	// The slack is for what comes and goes: etcd's raft logs, history, connections being remade.
 	heapSlack      = 6 << 20
 	goroutineSlack = 15
-	// minSamples gives each quarter of the run a few.
-	minSamples = 12
+	// minSamples gives each quarter of the run enough rounds for a steady minimum, however short the soak.
+	minSamples = 20
 )
 
 // TestSoak runs rounds on one system. The first replica is never restarted, so whatever it leaks

@@ -28,7 +28,7 @@ type Proxy struct {
 	address string
 	backend *grpc.ClientConn
 
-	scanGate, watchGate gate
+	scanGate, watchGate, newWatchGate gate
 
 	mu             sync.Mutex // guards the rest
 	counts         Counts

@@ -35,6 +35,9 @@ func (p *Proxy) FilterWatches(filter WatchFilter) { p.locked(func() { p.filter =
 // HoldWatches delays all watch responses until release is called. None is lost.
 func (p *Proxy) HoldWatches() (release func()) { return p.watchGate.hold() }
 
+// HoldNewWatches delays the watch streams opened from now on until release is called.
+func (p *Proxy) HoldNewWatches() (release func()) { return p.newWatchGate.hold() }
+
 // CutWatches breaks the open watch streams, losing what is held, and returns how many there were.
 func (p *Proxy) CutWatches() int {
 	p.mu.Lock()
@@ -96,6 +99,9 @@ func (p *Proxy) serveWatch(ctx context.Context, client grpc.ServerStream) error 
 		p.counts.WatchStreams--
 	})
 
+	if p.newWatchGate.pass(ctx) != nil {
+		return context.Cause(ctx)
+	}
 	// Returning from this handler fails the receive that this goroutine waits in.
 	go p.relayWatchRequests(stream, etcd)
 	err = p.relayWatchResponses(ctx, stream, etcd)

@@ -21,6 +21,7 @@ import (
 	cachertesting "k8s.io/apiserver/pkg/storage/cacher/testing"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	storagetesting "k8s.io/apiserver/pkg/storage/testing"
+	"k8s.io/client-go/tools/cache"
 )
 
 var (
@@ -57,6 +58,8 @@ type Resource struct {
 	// Prefix starts the keys that a store is given. etcd's keys have Config.Prefix before it.
 	Prefix        string
 	ClusterScoped bool
+	// Indexers are the indexes that the registry declares, if any.
+	Indexers *cache.Indexers
 }
 
 // Pods returns the namespaced resource "pods", stored as protobuf under /registry/pods/,
@@ -99,7 +102,7 @@ type Store struct {
 // Open builds a store the way the generic registry does, and does not wait for it to be ready.
 func (r *Resource) Open(t testing.TB, decorator generic.StorageDecorator) (*Store, error) {
 	config := r.Config
-	store, destroy, err := decorator(&config, r.Prefix, r.Key, r.ReverseKeyFunc(), NewPod, NewPodList, PodAttrs, nil, nil)
+	store, destroy, err := decorator(&config, r.Prefix, r.Key, r.ReverseKeyFunc(), NewPod, NewPodList, PodAttrs, nil, r.Indexers)
 	if err != nil {
 		return nil, fmt.Errorf("opening %s: %w", r.Config.GroupResource, err)
 	}

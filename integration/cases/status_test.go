@@ -1,0 +1,49 @@
+package cases
+
+import (
+	"fmt"
+	"testing"
+
+	"k8s.io/component-base/metrics/legacyregistry"
+	"k8s.io/component-base/metrics/testutil"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+func (r replica) status() cacher.ResourceStatus { return r.cacher.Status().Resources[0] }
+
+// budgeted is the memory that the budget bounds.
+func budgeted(m cacher.MemoryStatus) int64 { return m.History + m.Decoded + m.Frames }
+
+func awaitWatchers(t *testing.T, r replica, want int) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if got := r.status().Watchers; got != want {
+			return fmt.Errorf("the cache has %d watchers, want %d", got, want)
+		}
+		return nil
+	})
+}
+
+// expectRebuilt checks that the status view, the log and the metrics each tell of one rebuild.
+func expectRebuilt(t *testing.T, r replica, cause string) {
+	t.Helper()
+	r.WaitReady(t)
+	resource := r.Resource.Config.GroupResource.Resource
+	expectEqual(t, "rebuilds", r.status().Rebuilds, 1)
+	if len(testenv.Logged(fmt.Sprintf("%q", resource), "rebuilding", cause)) == 0 {
+		t.Errorf("the log does not give %q as the cause of a rebuild: %q", cause, testenv.Logged(resource))
+	}
+	families, err := legacyregistry.DefaultGatherer.Gather()
+	must(t, err)
+	var counted float64
+	for _, family := range families {
+		for _, metric := range family.GetMetric() {
+			if family.GetName() == "crowsnest_rebuilds_total" && testutil.LabelsMatch(metric, map[string]string{"resource": resource, "cause": cause}) {
+				counted += metric.GetCounter().GetValue()
+			}
+		}
+	}
+	expectEqual(t, "rebuilds counted as "+cause, counted, 1)
+}

@@ -1,0 +1,249 @@
+package conformance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"sync"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/storage"
+	cachertesting "k8s.io/apiserver/pkg/storage/cacher/testing"
+	"k8s.io/apiserver/pkg/storage/cacher/testing/setup"
+	storagetesting "k8s.io/apiserver/pkg/storage/testing"
+	"k8s.io/apiserver/pkg/storage/value"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/settings"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
+)
+
+// fixture is a store on an etcd of its own, with the hooks that upstream's tests ask for.
+// A test may change its resource and options until it calls open.
+type fixture struct {
+	*testenv.Store
+	t   *testing.T
+	ctx context.Context
+
+	layer       layer
+	etcdOptions []testenv.EtcdOption
+	options     []cacher.Option
+	resource    *testenv.Resource
+
+	etcd        *testenv.Etcd
+	codec       *testenv.Codec
+	prefixer    *storagetesting.PrefixTransformer
+	transformer *testenv.Transformer
+	recorder    *storagetesting.KubernetesRecorder
+	recording   sync.Once
+}
+
+const storedPrefix = "test!"
+
+func newFixture(t *testing.T, l layer) *fixture {
+	f := &fixture{t: t, ctx: t.Context(), layer: l, resource: testenv.Pods(testenv.TransportTo())}
+	f.codec = &testenv.Codec{Codec: testenv.ProtobufCodec}
+	f.prefixer = storagetesting.NewPrefixTransformer([]byte(storedPrefix), false)
+	f.transformer = testenv.NewTransformer(f.prefixer)
+	f.resource.Config.Codec = f.codec
+	if !l.cached {
+		// Upstream's tests of the uncached store expect etcd's keys in errors to be the store's.
+		f.resource.Config.Prefix = ""
+		f.transformed()
+	}
+	return f
+}
+
+// transformed gives the store a transformer. A cacher has none unless a test needs it, because
+// one sends consistent Gets to etcd.
+func (f *fixture) transformed() *fixture {
+	f.resource.Config.Transformer = corruptOnlyIfMarked{f.transformer}
+	return f
+}
+
+func (f *fixture) tuned(option cacher.Option) *fixture {
+	f.options = append(f.options, option)
+	return f
+}
+
+// indexed declares the indexes that the registry of Pods does.
+func (f *fixture) indexed() *fixture {
+	var declared setup.SetupOptions
+	setup.WithNodeNameAndNamespaceIndex(&declared)
+	f.resource.Indexers = &declared.Indexers
+	return f
+}
+
+// unprompted keeps the cache from learning of revisions that no read has asked about.
+func (f *fixture) unprompted() *fixture {
+	return f.tuned(func(s *settings.Settings) { s.Heartbeat = time.Hour })
+}
+
+// notified makes etcd send progress notifications of its own accord within a test's patience.
+func (f *fixture) notified() *fixture {
+	f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Second))
+	return f
+}
+
+func (f *fixture) open() *fixture {
+	f.etcd = testenv.StartEtcd(f.t, f.etcdOptions...)
+	f.resource.Config.Transport = f.etcd.Transport()
+	if f.layer.cached {
+		f.tuned(func(s *settings.Settings) { s.OnConnect = f.record })
+		f.Store = crowsnest.Open(f.t, f.resource, f.options...)
+	} else {
+		f.Store = crowsnest.OpenUncached(f.t, f.resource, f.record)
+	}
+	return f
+}
+
+// record reports the requests of all of a store's clients to one recorder.
+func (f *fixture) record(client *kubernetes.Client) {
+	f.recording.Do(func() { f.recorder = storagetesting.NewKubernetesRecorder(client.Kubernetes) })
+	client.KV = storagetesting.NewKVRecorder(client.KV, f.recorder)
+	client.Kubernetes = f.recorder
+}
+
+func (f *fixture) increaseRV() storagetesting.IncreaseRVFunc {
+	return cachertesting.IncreaseRVFunc(f.etcd.Client)
+}
+
+func (f *fixture) compaction() storagetesting.Compaction {
+	return setup.CompactStore(f, f.etcd.Client)
+}
+
+// historyCompaction also waits until a cache with a short history window has let go of the
+// change at the compacted revision, since compacting etcd takes nothing from watch history.
+func (f *fixture) historyCompaction() storagetesting.Compaction {
+	compact := f.compaction()
+	return func(ctx context.Context, t *testing.T, resourceVersion string) {
+		revision := testenv.Revision(f.MustList(t, testenv.Query{RV: resourceVersion}))
+		compact(ctx, t, resourceVersion)
+		if !f.layer.cached {
+			return
+		}
+		testenv.Eventually(t, func() error {
+			stream := f.MustWatch(t, testenv.From(revision-1))
+			defer stream.Stop()
+			if event, err := stream.Next(); !apierrors.IsResourceExpired(err) {
+				return fmt.Errorf("history still reaches revision %d: got %v, %v", revision, event.Type, err)
+			}
+			return nil
+		})
+	}
+}
+
+// checkStored is upstream's KeyValidation: what etcd holds lacks the fields that reads fill in.
+func (f *fixture) checkStored(ctx context.Context, t *testing.T, key string) {
+	key = path.Join("/", f.resource.Config.Prefix, key)
+	resp, err := f.etcd.Client.Get(ctx, key)
+	must(t, err)
+	if len(resp.Kvs) != 1 {
+		t.Fatalf("etcd has no key %q", key)
+	}
+	data := resp.Kvs[0].Value
+	if f.resource.Config.Transformer != nil {
+		data, _, err = f.prefixer.TransformFromStorage(ctx, data, value.DefaultContext(key))
+		must(t, err)
+	}
+	pod := &example.Pod{}
+	must(t, runtime.DecodeInto(testenv.ProtobufCodec, data, pod))
+	if pod.ResourceVersion != "" || pod.SelfLink != "" {
+		t.Errorf("%s is stored with resourceVersion %q and selfLink %q", key, pod.ResourceVersion, pod.SelfLink)
+	}
+}
+
+// countingCalls returns a context for lists, and upstream's CallsValidation for them. The cacher
+// must not list etcd at all. The store must decode just the objects that a page has to look at,
+// and fetch them in requests that double in size.
+func (f *fixture) countingCalls() (context.Context, storagetesting.CallsValidation) {
+	const caller, largestRequest = "lists", 10_000
+	seen := 0
+	return context.WithValue(f.ctx, storagetesting.RecorderContextKey, caller), func(t *testing.T, pageSize, objects uint64) {
+		t.Helper()
+		requests := len(f.recorder.ListRequestForKey(caller)) - seen
+		seen += requests
+		if f.layer.cached {
+			expectEqual(t, "list requests to etcd", requests, 0)
+			return
+		}
+		want := 1
+		for size, fetched := pageSize, uint64(1); size > 0 && fetched < objects; want++ {
+			size = min(2*size, largestRequest)
+			fetched += size
+		}
+		expectEqual(t, "list requests to etcd", requests, want)
+		expectEqual(t, "objects read", f.prefixer.GetReadsAndReset(), objects)
+	}
+}
+
+func (f *fixture) keys(ctx context.Context) ([]string, error) {
+	resp, err := f.etcd.Client.Get(ctx, f.resource.EtcdKey("")+"/", clientv3.WithPrefix(), clientv3.WithKeysOnly())
+	if err != nil {
+		return nil, err
+	}
+	var keys []string
+	for _, kv := range resp.Kvs {
+		keys = append(keys, string(kv.Key))
+	}
+	return keys, nil
+}
+
+func (f *fixture) UnderlyingStorage() storage.Interface {
+	return crowsnest.OpenUncached(f.t, f.resource, nil)
+}
+
+func (f *fixture) UpdatePrefixTransformer(modify storagetesting.PrefixTransformerModifier) func() {
+	return f.transformer.Replace(modify(storagetesting.NewPrefixTransformer([]byte(storedPrefix), false)))
+}
+
+func (f *fixture) UpdateTransformer(modify storagetesting.TransformerModifier) func() {
+	return f.transformer.Replace(modify(f.transformer.Current()))
+}
+
+var errCorrupt = errors.New("the value is damaged")
+
+// corruptOnlyIfMarked says that errors other than errCorrupt are not corruption. Upstream's tests
+// take that for granted, as they build the stock store without the wrapper that its factory adds,
+// to which every plain error is corruption.
+type corruptOnlyIfMarked struct{ value.Transformer }
+
+func (c corruptOnlyIfMarked) TransformFromStorage(ctx context.Context, data []byte, dataCtx value.Context) ([]byte, bool, error) {
+	out, stale, err := c.Transformer.TransformFromStorage(ctx, data, dataCtx)
+	if err != nil && !errors.Is(err, errCorrupt) {
+		err = notCorruption{err}
+	}
+	return out, stale, err
+}
+
+type notCorruption struct{ error }
+
+func (notCorruption) DataCorruption() bool { return false }
+
+func (f *fixture) setTransformerFailing(failing bool) {
+	f.transformer.Replace(f.prefixer)
+	if failing {
+		f.transformer.BeforeRead(func(string) error { return errCorrupt })
+	}
+}
+
+// visibleCreates is a store whose Create returns once reads at resource version "0" see it.
+type visibleCreates struct{ *fixture }
+
+func (v visibleCreates) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	if err := v.fixture.Create(ctx, key, obj, out, ttl); err != nil {
+		return err
+	}
+	testenv.Eventually(v.t, func() error {
+		return v.Get(ctx, key, storage.GetOptions{ResourceVersion: "0"}, &example.Pod{})
+	})
+	return nil
+}

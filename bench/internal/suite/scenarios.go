@@ -176,6 +176,13 @@ var sections = []section{
 		}},
 		once(pods, peakOfWatchLists, row{"rss-watchlists", "Peak RSS during 50 concurrent watch-lists", report.Bytes, target(1, 1)}),
 	}},
+	{"A controller in the server's process: a loopback informer on stock, a subscriber on Crowsnest", []scenario{
+		once(pods, inProcess,
+			row{"subscriber-heap", "Heap added once synced", report.Bytes, target(10, 10)},
+			row{"subscriber-sync", "CPU until synced", report.Seconds, nil},
+			row{"subscriber-p50", "Commit-to-handler latency: p50", report.Seconds, nil},
+			row{"subscriber-p99", "Commit-to-handler latency: p99", report.Seconds, nil}),
+	}},
 	{"Growth", []scenario{
 		growth(growWatchers,
 			row{"growth-fanout", "CPU per delivered event, 2,000 unfiltered watchers ÷ 200", report.Times, staysFlat},

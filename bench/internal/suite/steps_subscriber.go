@@ -1,0 +1,171 @@
+package suite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/dynamic/dynamicinformer"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/crowsnest/crowsnest/bench/internal/check"
+	"github.com/crowsnest/crowsnest/bench/internal/dataset"
+	"github.com/crowsnest/crowsnest/bench/internal/report"
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/cacher/subscriber"
+)
+
+// A controller is an event handler in the server's process, which tallies what it is told.
+type controller struct {
+	mu             sync.Mutex // guards the fields below
+	added, updated check.Tally
+	delays         []float64
+}
+
+func (c *controller) OnAdd(obj any, _ bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.added.Add(stampOf(obj.(metav1.Object)))
+}
+
+func (c *controller) OnUpdate(_, obj any) {
+	now, stamp := time.Now(), stampOf(obj.(metav1.Object))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.updated.Add(stamp)
+	c.delays = append(c.delays, now.Sub(time.Unix(0, stamp.Written)).Seconds())
+}
+
+func (c *controller) OnDelete(any) {}
+
+func (c *controller) tallies() (added, updated check.Tally) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.added, c.updated
+}
+
+func stampOf(obj metav1.Object) check.Stamp {
+	for _, value := range obj.GetAnnotations() {
+		if stamp, _, found := check.Cut([]byte(value)); found {
+			return stamp
+		}
+	}
+	return check.Stamp{}
+}
+
+// inProcess gives one handler to a loopback informer on stock, or to a subscriber on Crowsnest.
+func inProcess(t *trial) error {
+	want, err := t.contents()
+	if err != nil {
+		return err
+	}
+	before, c := liveHeap(), &controller{}
+	ctx, stop := context.WithTimeout(context.Background(), 5*time.Minute)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	attach := t.subscribe
+	if t.Contender == report.Stock {
+		attach = t.inform
+	}
+	syncing, err := t.measure("sync", func() error {
+		synced, err := attach(ctx, c, &running)
+		return errors.Join(err, until(ctx, func() bool { return err != nil || synced() }))
+	})
+	if err != nil {
+		return err
+	}
+	heap := liveHeap() - before
+
+	stamps, err := t.write(t.paced(200, 100, t.Dataset.Objects))
+	if err != nil {
+		return err
+	}
+	if err := until(ctx, func() bool { _, updated := c.tallies(); return updated.Count >= len(stamps) }); err != nil {
+		return fmt.Errorf("waiting for the updates: %w", err)
+	}
+	added, updated := c.tallies()
+	if err := errors.Join(added.SameVersions(want), updated.SameOrder(check.TallyOf(stamps...))); err != nil {
+		return err
+	}
+	return t.record(heap, syncing.cpu, report.Percentile(c.delays, 50), report.Percentile(c.delays, 99))
+}
+
+func until(ctx context.Context, done func() bool) error {
+	return wait.PollUntilContextCancel(ctx, 5*time.Millisecond, true, func(context.Context) (bool, error) { return done(), nil })
+}
+
+func (t *trial) subscribe(ctx context.Context, c *controller, running *sync.WaitGroup) (cache.InformerSynced, error) {
+	subscribe := subscribeAs[*corev1.Pod]
+	if t.Dataset.Shape == dataset.Unstructured {
+		subscribe = subscribeAs[*unstructured.Unstructured]
+	}
+	subscription, err := subscribe(ctx, t, c)
+	if err != nil {
+		return nil, err
+	}
+	running.Go(func() { <-subscription.Done() })
+	return subscription.HasSynced, nil
+}
+
+func subscribeAs[T subscriber.Object](ctx context.Context, t *trial, c *controller) (*subscriber.Subscription, error) {
+	caches, err := cacher.Of(t.server.Getter)
+	if err != nil {
+		return nil, err
+	}
+	source, err := subscriber.For[T](caches, t.server.Store.DefaultQualifiedResource)
+	if err != nil {
+		return nil, err
+	}
+	return source.AddEventHandler(ctx, subscriber.Config{}, c)
+}
+
+// inform connects as a server's loopback client does: TLS, no compression, and protobuf where the type has it.
+func (t *trial) inform(ctx context.Context, c *controller, running *sync.WaitGroup) (cache.InformerSynced, error) {
+	listener := httptest.NewUnstartedServer(t.server)
+	listener.EnableHTTP2 = true
+	listener.StartTLS()
+	running.Go(func() {
+		<-ctx.Done()
+		listener.CloseClientConnections()
+		listener.Close()
+	})
+	client := listener.Client()
+	client.Transport.(*http.Transport).DisableCompression = true
+	config := &rest.Config{Host: listener.URL, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: t.nativeFormat()}}
+
+	var informer cache.SharedIndexInformer
+	if t.Dataset.Shape == dataset.Unstructured {
+		objects, err := dynamic.NewForConfigAndClient(config, client)
+		if err != nil {
+			return nil, err
+		}
+		resource, _ := meta.UnsafeGuessKindToResource(t.Dataset.Shape.Kind())
+		informer = dynamicinformer.NewFilteredDynamicInformer(objects, resource, metav1.NamespaceAll, 0, cache.Indexers{}, nil).Informer()
+	} else {
+		objects, err := kubernetes.NewForConfigAndClient(config, client)
+		if err != nil {
+			return nil, err
+		}
+		informer = coreinformers.NewPodInformer(objects, metav1.NamespaceAll, 0, cache.Indexers{})
+	}
+	registration, err := informer.AddEventHandler(c)
+	if err != nil {
+		return nil, err
+	}
+	running.Go(func() { informer.RunWithContext(ctx) })
+	return registration.HasSynced, nil
+}

@@ -4,14 +4,28 @@ import (
 	"math"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// Packer packs the objects of one resource, which share its string table. It
+// maxLanes bounds how many objects of one resource are packed at once.
+const maxLanes = 4
+
+// Packer packs the objects of one resource, which share its string tables. It
 // is safe for concurrent use.
 type Packer struct {
+	first lane
+	// more are made when a caller finds the earlier ones busy. Waiting instead
+	// would idle cores during a fill; the price is a table for each.
+	more [maxLanes - 1]atomic.Pointer[lane]
+}
+
+// lane packs one object at a time, against a table of its own.
+type lane struct {
+	size atomic.Int64 // of the table, so that asking takes no lock
+
 	mu      sync.Mutex // guards the fields below
 	strings interner
 	origins map[reflect.Type]*origin // for the current table
@@ -32,7 +46,7 @@ func (p *Packer) Pack(owner string, obj runtime.Object) Packed {
 	}
 	e := newEncoder()
 	defer e.release()
-	from := p.encode(e, owner, root)
+	from := p.lock().encodeAndUnlock(e, owner, root)
 	if e.refused {
 		return keep(obj)
 	}
@@ -40,30 +54,51 @@ func (p *Packer) Pack(owner string, obj runtime.Object) Packed {
 	return Packed{payload: payload, from: from, heap: clampSize(e.heap), compressed: compressed}
 }
 
-// encode is the part of Pack that needs the table.
-func (p *Packer) encode(e *encoder, owner string, root reflect.Value) *origin {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.strings.table == nil || p.strings.full() {
-		p.strings.startTable()
-		p.origins = map[reflect.Type]*origin{}
+// lock returns the first free lane, locked.
+func (p *Packer) lock() *lane {
+	if p.first.mu.TryLock() {
+		return &p.first
 	}
-	from := p.origins[root.Type()]
+	for i := range p.more {
+		if p.more[i].Load() == nil {
+			p.more[i].CompareAndSwap(nil, &lane{})
+		}
+		if l := p.more[i].Load(); l.mu.TryLock() {
+			return l
+		}
+	}
+	p.first.mu.Lock()
+	return &p.first
+}
+
+// encodeAndUnlock is the part of Pack that needs the table.
+func (l *lane) encodeAndUnlock(e *encoder, owner string, root reflect.Value) *origin {
+	defer l.mu.Unlock()
+	if l.strings.table == nil || l.strings.full() {
+		l.strings.startTable()
+		l.origins = map[reflect.Type]*origin{}
+	}
+	from := l.origins[root.Type()]
 	if from == nil {
-		from = &origin{plan: planFor(root.Type().Elem()), table: p.strings.table, local: time.Local}
-		p.origins[root.Type()] = from
+		from = &origin{plan: planFor(root.Type().Elem()), table: l.strings.table, local: time.Local}
+		l.origins[root.Type()] = from
 	}
-	e.strings, e.owner, e.local = &p.strings, hashOwner(owner), from.local
+	e.strings, e.owner, e.local = &l.strings, hashOwner(owner), from.local
 	e.heap += allocSize(from.plan.size)
 	e.value(from.plan, root.UnsafePointer())
+	l.size.Store(int64(l.strings.size()))
 	return from
 }
 
-// TableSize returns the bytes in the current string table, with its index.
+// TableSize returns the bytes in the current string tables, with their indexes.
 func (p *Packer) TableSize() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.strings.size()
+	size := p.first.size.Load()
+	for i := range p.more {
+		if l := p.more[i].Load(); l != nil {
+			size += l.size.Load()
+		}
+	}
+	return int(size)
 }
 
 // Packed is an immutable object in compact form. The zero value unpacks to nil.

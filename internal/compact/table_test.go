@@ -43,7 +43,7 @@ func TestFullTableIsReplaced(t *testing.T) {
 				p.Pack("a", numbered(n, c.count, c.length))
 				packed = append(packed, p.Pack(otherOwner(), numbered(n, c.count, c.length)))
 				tables[packed[n].from.table] = true
-				if in := &p.strings; in.text > maxTableText+maxSharedLen || len(in.entries) > maxTableEntries {
+				if in := &p.first.strings; in.text > maxTableText+maxSharedLen || len(in.entries) > maxTableEntries {
 					t.Fatalf("the table has %d entries and %d bytes of text", len(in.entries), in.text)
 				}
 			}

@@ -1,0 +1,79 @@
+package dropin
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"runtime/pprof"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// TestMain looks for leaks among the library's goroutines only: API servers leave some of theirs behind.
+func TestMain(m *testing.M) {
+	testenv.CaptureLogs()
+	testenv.SetParallelism(32)
+	code := m.Run()
+	for deadline := time.Now().Add(testenv.Timeout / 4); code == 0; time.Sleep(20 * time.Millisecond) {
+		leaked := libraryGoroutines()
+		if len(leaked) == 0 {
+			break
+		}
+		if time.Now().After(deadline) {
+			fmt.Fprintf(os.Stderr, "leaked goroutines:\n%s\n", strings.Join(leaked, "\n\n"))
+			code = 1
+		}
+	}
+	os.Exit(code)
+}
+
+var libraryFrame = regexp.MustCompile(`crowsnest/(cacher|watchcache|etcd3)\.`)
+
+// libraryGoroutines returns the stacks that run in the library or were started by it.
+func libraryGoroutines() (stacks []string) {
+	var dump strings.Builder
+	_ = pprof.Lookup("goroutine").WriteTo(&dump, 2) // a Builder does not fail
+	for stack := range strings.SplitSeq(dump.String(), "\n\n") {
+		if libraryFrame.MatchString(stack) {
+			stacks = append(stacks, stack)
+		}
+	}
+	return stacks
+}
+
+const ownProcessEnv = "CROWSNEST_TEST_OWN_PROCESS"
+
+// delegated runs the test in a process of its own and returns true, unless this is that process.
+// Metrics, goroutines and what is known of etcd's features are global, so a stock server in
+// another test could otherwise do what is expected of Crowsnest.
+func delegated(t *testing.T) bool {
+	t.Helper()
+	if os.Getenv(ownProcessEnv) == t.Name() {
+		return false
+	}
+	t.Parallel()
+	self, err := os.Executable()
+	must(t, err)
+	pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
+	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout=8m", "-test.run="+pattern)
+	cmd.Env = append(os.Environ(), ownProcessEnv+"="+t.Name())
+	output, err := cmd.CombinedOutput()
+	t.Logf("%s", output)
+	must(t, err)
+	if !bytes.Contains(output, []byte("--- PASS: "+t.Name()+" ")) {
+		t.Fatal("the process did not run the test")
+	}
+	return true
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}

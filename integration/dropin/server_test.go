@@ -1,0 +1,97 @@
+package dropin
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/options"
+	"k8s.io/client-go/rest"
+
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// server is a running API server.
+type server struct {
+	config *rest.Config
+	client *http.Client
+	// stop shuts it down before the test ends. It may be called more than once.
+	stop func()
+}
+
+// run serves until the test ends, and returns once the server reports ready.
+func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
+	t.Helper()
+	config := rest.CopyConfig(generic.LoopbackClientConfig)
+	// The token would exempt requests from priority and fairness.
+	config.QPS, config.BearerToken = -1, ""
+	client, err := rest.HTTPClientFor(config)
+	must(t, err)
+
+	// With a grace period, a server that stops ends its watches; without, it waits for them.
+	generic.ShutdownWatchTerminationGracePeriod = testenv.Timeout
+	prepared := generic.PrepareRun()
+	ctx, cancel := context.WithCancel(context.Background())
+	stopped := make(chan error, 1)
+	go func() { stopped <- prepared.RunWithContext(ctx) }()
+	s := &server{config: config, client: client, stop: sync.OnceFunc(func() {
+		utilnet.CloseIdleConnectionsFor(client.Transport)
+		cancel()
+		if err := <-stopped; err != nil {
+			t.Errorf("stopping the server: %v", err)
+		}
+	})}
+	t.Cleanup(s.stop)
+	s.await(t, "/readyz")
+	return s
+}
+
+// await waits until a GET succeeds.
+func (s *server) await(t *testing.T, path string) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		_, err := s.succeed(t.Context(), get(path))
+		return err
+	})
+}
+
+func listenOnLoopback(t *testing.T, o *options.SecureServingOptionsWithLoopback) {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	t.Cleanup(func() { _ = listener.Close() }) // a server that ran has closed it
+	address := listener.Addr().(*net.TCPAddr)
+	o.Listener, o.BindAddress, o.BindPort = listener, address.IP, address.Port
+	o.ServerCert.CertDirectory = ""
+}
+
+// withoutCluster turns off all that an aggregated server asks of its kube-apiserver.
+func withoutCluster(t *testing.T, o *options.RecommendedOptions, etcd string) {
+	t.Helper()
+	listenOnLoopback(t, o.SecureServing)
+	o.Etcd.StorageConfig.Transport.ServerList = []string{etcd}
+	o.Authentication, o.Authorization = nil, nil
+	o.Features.EnablePriorityAndFairness = false
+	o.Admission.DisablePlugins = append(o.Admission.DisablePlugins, o.Admission.RecommendedPluginOrder...)
+	// The options insist on a kubeconfig, though nothing is left that would use it.
+	o.CoreAPI.CoreAPIKubeconfigPath = writeFile(t, `
+apiVersion: v1
+kind: Config
+clusters: [{name: none, cluster: {server: "https://`+o.SecureServing.Listener.Addr().String()+`"}}]
+contexts: [{name: none, context: {cluster: none}}]
+current-context: none
+`)
+}
+
+func writeFile(t *testing.T, content string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "config.yaml")
+	must(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}

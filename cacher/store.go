@@ -160,18 +160,18 @@ func (s *store) serve(ctx context.Context) (filled bool, err error) {
 	return filled, err
 }
 
-func rebuildCause(err error) string {
+func rebuildCause(err error) telemetry.RebuildCause {
 	switch {
 	case errors.Is(err, etcd3.ErrRestored):
-		return "restored"
+		return telemetry.Restored
 	case errors.Is(err, etcd3.ErrCompacted):
-		return "compacted"
+		return telemetry.Compacted
 	case errors.Is(err, etcd3.ErrOutOfOrder):
-		return "out_of_order"
+		return telemetry.OutOfOrder
 	case errors.Is(err, watchcache.ErrDiverged):
-		return "diverged"
+		return telemetry.Diverged
 	default:
-		return "other"
+		return telemetry.OtherCause
 	}
 }
 

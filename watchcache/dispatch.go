@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
+
 	"github.com/crowsnest/crowsnest/bookmark"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
@@ -109,6 +111,9 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 	for _, g := range d.groups {
 		seen := ev.seenBy(g.selector)
 		if seen.entry == nil && !unreadable {
+			if s := g.selector; s.shard != nil && (s.matchesAnyShard(ev.before) || s.matchesAnyShard(ev.after)) {
+				stock.WatchFilteredEventsTotal.WithLabelValues(d.metrics.Group, d.metrics.Resource).Add(float64(len(g.watchers)))
+			}
 			continue
 		}
 		for _, w := range g.watchers {

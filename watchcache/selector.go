@@ -113,18 +113,20 @@ func (s *Selector) covers(key string) bool { return s.start <= key && key < s.en
 
 // matches is false for a nil or unreadable entry.
 func (s *Selector) matches(e *Entry) bool {
-	switch {
-	case e == nil || e.unreadable != nil || !s.covers(e.key):
+	if !s.matchesAnyShard(e) {
 		return false
-	case s.field != nil && !s.field.Matches(&e.fields):
-		return false
-	case s.label != nil && !s.label.Matches((*entryLabels)(e)):
-		return false
-	case s.shard != nil:
-		matches, err := s.shard.Matches(&eventObject{entry: e})
-		return matches && err == nil
 	}
-	return true
+	if s.shard == nil {
+		return true
+	}
+	matches, err := s.shard.Matches(&eventObject{entry: e})
+	return matches && err == nil
+}
+
+func (s *Selector) matchesAnyShard(e *Entry) bool {
+	return e != nil && e.unreadable == nil && s.covers(e.key) &&
+		(s.field == nil || s.field.Matches(&e.fields)) &&
+		(s.label == nil || s.label.Matches((*entryLabels)(e)))
 }
 
 // identity is equal for selectors that match the same entries for the same reasons. It is built

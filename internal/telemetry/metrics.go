@@ -55,6 +55,18 @@ var Register = sync.OnceFunc(func() {
 	}
 })
 
+// RebuildCause is a value of the label "cause".
+type RebuildCause string
+
+// The causes of a rebuild.
+const (
+	Restored   RebuildCause = "restored"
+	Compacted  RebuildCause = "compacted"
+	OutOfOrder RebuildCause = "out_of_order"
+	Diverged   RebuildCause = "diverged"
+	OtherCause RebuildCause = "other"
+)
+
 // users counts the holders of each resource's series. A custom resource has one store per
 // version, and two while it is being changed.
 var users = struct {
@@ -84,6 +96,10 @@ func Acquire(gr schema.GroupResource) *Resource {
 	defer users.Unlock()
 	users.count[gr]++
 	g, r := gr.Group, gr.Resource
+	// Rebuilds are rare, and increase() misses the first one of a series that starts at 1.
+	for _, cause := range []RebuildCause{Restored, Compacted, OutOfOrder, Diverged, OtherCause} {
+		rebuilds.WithLabelValues(g, r, string(cause))
+	}
 	return &Resource{
 		GroupResource: gr,
 		EntryBytes:    memoryBytes.WithLabelValues(g, r, "entries"),
@@ -130,7 +146,9 @@ func (r *Resource) Release() {
 }
 
 // Rebuilt counts a cache that was thrown away.
-func (r *Resource) Rebuilt(cause string) { rebuilds.WithLabelValues(r.Group, r.Resource, cause).Inc() }
+func (r *Resource) Rebuilt(cause RebuildCause) {
+	rebuilds.WithLabelValues(r.Group, r.Resource, string(cause)).Inc()
+}
 
 // Backfilled counts a read of etcd's history.
 func (r *Resource) Backfilled(result string) {

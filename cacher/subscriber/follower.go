@@ -47,7 +47,7 @@ func (f *follower[T]) run(ctx context.Context) {
 			expiries.Do(func() {
 				logger.Info("A subscriber has lost its place in the cache's history and will resynchronize", "cause", err)
 			})
-		case apierrors.IsTooManyRequests(err), errors.Is(err, errEnded):
+		case apierrors.IsTooManyRequests(err), errors.Is(err, storage.ErrStorageNotReady), errors.Is(err, errEnded):
 			logger.V(2).Info("A subscriber is waiting for the cache", "cause", err)
 		default:
 			failures.Do(func() { logger.Error(err, "A subscriber cannot watch its resource and will keep trying") })
@@ -101,6 +101,10 @@ func (f *follower[T]) follow(ctx context.Context) error {
 // awaitFresh lets the cache catch up with etcd, by a consistent read of one arbitrary key. Asking
 // for a consistent snapshot instead could get one from etcd, ahead of what Get and List show.
 func awaitFresh(ctx context.Context, r *cacher.Resource) error {
+	// While the cache fills, etcd would answer in its place.
+	if err := r.Storage.ReadinessCheck(); err != nil {
+		return err
+	}
 	key, err := objectKey(r, "", "-")
 	if err != nil {
 		return err

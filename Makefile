@@ -63,3 +63,18 @@ alerts-test:
 	@command -v promtool >/dev/null || { echo "promtool is not on PATH. It comes with Prometheus: 'apt-get install prometheus', or https://prometheus.io/download/" >&2; exit 1; }
 	promtool check rules docs/alerts/rules.yaml
 	promtool test rules docs/alerts/rules_test.yaml
+
+## Run the conformance tests on older etcd releases. Needs etcd 3.4.23 on PATH.
+.PHONY: compat
+compat: bin/etcd-3.5.37 bin/etcd-3.6.18
+	@etcd --version 2>/dev/null | grep -q '^etcd Version: 3\.4\.23$$' || { \
+		echo 'make compat needs etcd 3.4.23 on PATH. On Debian 12: apt-get install etcd-server (its service need not run).' >&2; \
+		exit 1; }
+	CROWSNEST_TEST_ETCD="$$(command -v etcd)" go test -count=1 ./integration/conformance/oldetcd
+	CROWSNEST_TEST_ETCD="$(CURDIR)/bin/etcd-3.5.37" go test -count=1 ./integration/conformance
+	CROWSNEST_TEST_ETCD="$(CURDIR)/bin/etcd-3.6.18" go test -count=1 ./integration/conformance
+
+## Drive the example's live page in headless Chromium; needs chromium on PATH.
+.PHONY: browser-test
+browser-test:
+	go test -tags browser -count=1 -timeout 20m -v ./integration/browser

@@ -5,6 +5,8 @@
 //
 //	api/v1alpha1           the types and their OpenAPI definitions
 //	internal/registry      validation, tables and REST storage
+//	internal/docking       a controller on package subscriber
+//	internal/live          a web page on package stream
 //	internal/standalone    what replaces a cluster: etcd, a credential, first objects
 //	server                 options and assembly; server/build.go is all of the Crowsnest wiring
 //	cmd/crowsnest-example  the command

@@ -62,6 +62,8 @@ rules:
 - apiGroups: [fleet.example.com]
   resources: [ships, harbors]
   verbs: [get, list, watch]
+- nonResourceURLs: [/crowsnest/stream]
+  verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -6,6 +6,7 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/cacher/stream"
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/internal/registry"
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
@@ -14,10 +15,10 @@ import (
 const name = "crowsnest-example"
 
 // build assembles the API server. access is nil for an aggregated one.
-func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIServer, error) {
+func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIServer, *cacher.Cacher, error) {
 	config, err := newConfig(o, access)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 
 	// This line puts every resource on Crowsnest; the other uses of cacher are optional.
@@ -25,22 +26,31 @@ func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIS
 
 	cache, err := cacher.Of(config.RESTOptionsGetter)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// Load balancers send a replica nothing until its caches are filled.
 	config.AddReadyzChecks(cache.ReadyzCheck())
+	config.LongRunningFunc = stream.LongRunning(config.LongRunningFunc)
 
 	server, err := config.Complete().New(name, genericapiserver.NewEmptyDelegate())
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	// Handlers on this mux are behind the server's authentication and authorization.
 	server.Handler.NonGoRestfulMux.Handle(cacher.StatusPath, cache.StatusHandler())
-
-	if err := registry.Install(server, config.RESTOptionsGetter); err != nil {
-		return nil, err
+	if access != nil {
+		access.Page.Install(server.Handler.NonGoRestfulMux)
 	}
-	return server, nil
+
+	group, err := registry.Install(server, config.RESTOptionsGetter)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := stream.Install(server, stream.Config{}, group); err != nil {
+		server.Destroy()
+		return nil, nil, err
+	}
+	return server, cache, nil
 }
 
 func newConfig(o *Options, access *standalone.Access) (*genericapiserver.RecommendedConfig, error) {
@@ -60,7 +70,7 @@ func newConfig(o *Options, access *standalone.Access) (*genericapiserver.Recomme
 		return nil, err
 	}
 	if access != nil {
-		access.ApplyTo(&config.Config)
+		return config, access.ApplyTo(&config.Config)
 	}
 	return config, nil
 }

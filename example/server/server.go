@@ -29,6 +29,8 @@ import (
 	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
 
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/example/internal/docking"
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 )
 
@@ -36,6 +38,7 @@ import (
 type Server struct {
 	options *Options
 	api     *genericapiserver.GenericAPIServer
+	cache   *cacher.Cacher
 	access  *standalone.Access // nil when aggregated
 	held    []io.Closer        // released in reverse order, after the API server has stopped
 
@@ -109,7 +112,7 @@ func (s *Server) prepare(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	s.api, err = build(s.options, s.access)
+	s.api, s.cache, err = build(s.options, s.access)
 	return err
 }
 
@@ -162,20 +165,24 @@ func listen(serving *genericoptions.SecureServingOptionsWithLoopback) error {
 func (s *Server) run(parent context.Context) error {
 	ctx, stop := context.WithCancel(parent)
 	var (
-		startup    sync.WaitGroup
-		startupErr error
+		background    sync.WaitGroup
+		backgroundErr error
 	)
 	// Not a post-start hook, where an error or an early Ctrl-C would be fatal to the process.
-	startup.Go(func() {
-		if err := s.becomeReady(ctx); err != nil && ctx.Err() == nil {
-			startupErr = err
+	background.Go(func() {
+		err := s.becomeReady(ctx)
+		if err == nil {
+			err = docking.Run(ctx, s.cache, s.api.LoopbackClientConfig)
+		}
+		if err != nil && ctx.Err() == nil {
+			backgroundErr = err
 			stop()
 		}
 	})
 	err := s.api.PrepareRun().RunWithContext(ctx)
 	stop()
-	startup.Wait()
-	return errors.Join(startupErr, err)
+	background.Wait()
+	return errors.Join(backgroundErr, err)
 }
 
 func (s *Server) becomeReady(ctx context.Context) error {

@@ -18,15 +18,16 @@ import (
 )
 
 // Install opens the stores and serves them on server, which closes them when it stops.
-func Install(server *genericapiserver.GenericAPIServer, getter generic.RESTOptionsGetter) error {
+// It returns the API group that they make up.
+func Install(server *genericapiserver.GenericAPIServer, getter generic.RESTOptionsGetter) (*genericapiserver.APIGroupInfo, error) {
 	ships, err := newShipStore(getter)
 	if err != nil {
-		return fmt.Errorf("opening the store of ships: %w", err)
+		return nil, fmt.Errorf("opening the store of ships: %w", err)
 	}
 	harbors, err := newHarborStore(getter)
 	if err != nil {
 		ships.Destroy()
-		return fmt.Errorf("opening the store of harbors: %w", err)
+		return nil, fmt.Errorf("opening the store of harbors: %w", err)
 	}
 	group := genericapiserver.NewDefaultAPIGroupInfo(v1alpha1.GroupVersion.Group, scheme, metav1.ParameterCodec, Codecs)
 	group.NegotiatedSerializer = withoutProtobuf{group.NegotiatedSerializer}
@@ -38,9 +39,9 @@ func Install(server *genericapiserver.GenericAPIServer, getter generic.RESTOptio
 	if err := server.InstallAPIGroup(&group); err != nil {
 		ships.Destroy()
 		harbors.Destroy()
-		return err
+		return nil, err
 	}
-	return nil
+	return &group, nil
 }
 
 // withoutProtobuf stops offering an encoding that the types lack. Clients that

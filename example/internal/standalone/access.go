@@ -19,6 +19,8 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"k8s.io/client-go/util/cert"
+
+	"github.com/crowsnest/crowsnest/example/internal/live"
 )
 
 const headerPrefix = "Authorization: Bearer "
@@ -33,6 +35,8 @@ type Access struct {
 	Kubeconfig, HeaderFile string
 	// CertFile and KeyFile are the paths of the self-signed serving certificate and its key.
 	CertFile, KeyFile string
+	// Page is the live page, whose key lasts as long as the token.
+	Page *live.Page
 }
 
 // GrantAccess writes the files that a client needs to reach a server at addr.
@@ -53,14 +57,16 @@ func (d *Dir) GrantAccess(addr *net.TCPAddr) (*Access, error) {
 	if err := a.writeKubeconfig(); err != nil {
 		return nil, fmt.Errorf("writing the kubeconfig: %w", err)
 	}
+	a.Page = live.New(a.URL, a.Token)
 	return a, nil
 }
 
-// ApplyTo admits the holder of the token, as an administrator, and nobody else.
-func (a *Access) ApplyTo(config *genericapiserver.Config) {
+// ApplyTo admits the holder of the token, as an administrator, and visitors of the live page.
+func (a *Access) ApplyTo(config *genericapiserver.Config) error {
 	admin := &user.DefaultInfo{Name: "admin", Groups: []string{user.SystemPrivilegedGroup, user.AllAuthenticated}}
 	config.Authentication.Authenticator = authenticatorfactory.NewFromTokens(map[string]*user.DefaultInfo{a.Token: admin}, nil)
 	config.Authorization.Authorizer = authorizerfactory.NewPrivilegedGroups(user.SystemPrivilegedGroup)
+	return a.Page.Admit(config)
 }
 
 // ClientConfig is the kubeconfig's equivalent for clients in this process.

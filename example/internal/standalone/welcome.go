@@ -17,6 +17,10 @@ func (a *Access) Welcome() string {
 	return fmt.Sprintf(`
 Serving on %[1]s. Press Ctrl-C to stop.
 
+Open the live page, past the browser's warning about the self-signed certificate:
+
+  %[6]s
+
 Watch the snapshot, the bookmark that ends it, and then live events, with either of:
 
   %[2]s %[4]s
@@ -28,7 +32,7 @@ Cause an event from another terminal, and see the ships as a table:
   %[3]s annotate ships --all --overwrite seen="$(date)"
   %[3]s get ships
 
-`, a.URL, curl, kubectl, shellWord(a.URL+watch), shellWord(watch))
+`, a.URL, curl, kubectl, shellWord(a.URL+watch), shellWord(watch), a.Page.Link())
 }
 
 var plainWord = regexp.MustCompile(`^[\w@./:-]+$`)

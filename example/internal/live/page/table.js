@@ -1,0 +1,121 @@
+// Text reaches the document only as text nodes, so nothing in an object can become markup.
+export function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+export const badge = (tone, text) => element("span", `badge ${tone}`, text);
+
+export function setBadge(node, tone, text) {
+  node.className = `badge ${tone}`;
+  node.textContent = text;
+}
+
+// Panel is a section of the page with a table. A column is {title, cell(item), className}.
+export class Panel {
+  constructor(id, columns) {
+    const section = document.getElementById(id);
+    this.columns = columns;
+    this.body = section.querySelector("tbody");
+    this.summary = section.querySelector(".summary");
+    this.badge = section.querySelector(".title .badge");
+    section.querySelector("thead").append(element("tr", "", ...columns.map((c) => element("th", c.className, c.title))));
+  }
+
+  row(item) {
+    return element("tr", "", ...this.columns.map((c) => element("td", c.className, ...[c.cell(item)].flat())));
+  }
+}
+
+// ResourceTable shows one resource, given its events from the stream.
+export class ResourceTable extends Panel {
+  #rows = new Map();
+  // After a reset, the keys that the new snapshot has not confirmed yet. Their rows stay until
+  // it is complete, so that the table does not flicker.
+  #unconfirmed = new Set();
+  #synced = false;
+  #connected = false;
+  #error = "";
+  #errorTimer;
+
+  setConnected(connected) {
+    this.#connected = connected;
+    this.#showState();
+  }
+
+  #reset() {
+    this.#synced = false;
+    this.#unconfirmed = new Set(this.#rows.keys());
+  }
+
+  apply({ type, object }) {
+    this.#error = "";
+    switch (type) {
+      case "ADDED":
+      case "MODIFIED":
+        this.#put(object);
+        break;
+      case "DELETED":
+        this.#remove(keyOf(object));
+        break;
+      case "RESET":
+        this.#reset();
+        break;
+      case "SYNCED":
+        this.#unconfirmed.forEach((key) => this.#remove(key));
+        this.#synced = true;
+        break;
+      case "ERROR":
+        this.#fail(object.message);
+        break;
+    }
+    this.#showState();
+  }
+
+  // The server repeats an error every few seconds for as long as it lasts.
+  #fail(message) {
+    this.#error = message;
+    clearTimeout(this.#errorTimer);
+    this.#errorTimer = setTimeout(() => {
+      this.#error = "";
+      this.#showState();
+    }, 10_000);
+  }
+
+  #put(object) {
+    const key = keyOf(object);
+    const row = this.row(object);
+    row.dataset.key = key;
+    if (this.#synced) row.className = "changed";
+    const old = this.#rows.get(key);
+    if (old) old.replaceWith(row);
+    else this.body.insertBefore(row, this.#firstAfter(key));
+    this.#rows.set(key, row);
+    this.#unconfirmed.delete(key);
+  }
+
+  #remove(key) {
+    this.#rows.get(key)?.remove();
+    this.#rows.delete(key);
+    this.#unconfirmed.delete(key);
+  }
+
+  // Snapshots come in order, so the search starts from the end.
+  #firstAfter(key) {
+    let found = null;
+    for (let row = this.body.lastChild; row && row.dataset.key > key; row = row.previousSibling) found = row;
+    return found;
+  }
+
+  #showState() {
+    this.summary.textContent = this.#error || `${this.#rows.size} ${this.#rows.size === 1 ? "object" : "objects"}`;
+    if (!this.#connected) setBadge(this.badge, "wait", this.#synced ? "Stale" : "Waiting");
+    else if (this.#error) setBadge(this.badge, "bad", "Retrying");
+    else if (this.#synced) setBadge(this.badge, "good", "Synced");
+    else setBadge(this.badge, "wait", "Syncing");
+  }
+}
+
+const keyOf = ({ metadata }) => (metadata.namespace ? `${metadata.namespace}/${metadata.name}` : metadata.name);

@@ -1,0 +1,5 @@
+// Package browser drives the example's live page in headless Chromium. Run it with "make browser-test".
+//
+// Its tests need the build tag "browser", and chromium on PATH. If CROWSNEST_SCREENSHOT names a
+// file, a picture of the page is written there.
+package browser

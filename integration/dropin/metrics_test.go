@@ -43,6 +43,7 @@ var keptSeries = []string{
 	"apiserver_watch_cache_initializations_total",
 	"apiserver_watch_cache_read_wait_seconds_count",
 	"apiserver_watch_cache_resource_version",
+	"apiserver_watch_filtered_events_total",
 	"apiserver_watch_shards_total",
 	"etcd_bookmark_total",
 	"etcd_request_duration_seconds_count",
@@ -58,7 +59,6 @@ var keptSeries = []string{
 // quietSeries move only with stock.
 var quietSeries = []string{
 	"apiserver_watch_events_dispatch_duration_seconds_count",
-	"apiserver_watch_filtered_events_total",
 	"watch_cache_capacity_increase_total",
 }
 

@@ -83,11 +83,14 @@ func TestDroppedEventLeavesAGhost(t *testing.T) {
 				}
 				return []*pb.WatchResponse{response}
 			})
+			before := s.etcd.Revision()
 			lose(t, r)
 			expectContains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "diverge")
 			informer.Await(t, s.state())
 			s.etcd.ExpectCurrent(t, r.Store)
 			expectRebuilt(t, r, "diverged")
+			// A client may have been told of revisions past the lost event, so none can resume across the rebuild.
+			r.MustWatch(t, testenv.From(before)).ExpectError(t, http.StatusGone)
 		})
 	}
 }

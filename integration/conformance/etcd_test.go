@@ -202,13 +202,18 @@ func TestMissingCertificateIsNamed(t *testing.T) {
 	}
 }
 
+// etcdStreams reports whether the etcd under test has RangeStream.
+func etcdStreams(t *testing.T) bool {
+	return testenv.EtcdVersion(t).AtLeast(utilversion.MajorMinor(3, 7))
+}
+
 func TestFillIsStreamedWhereEtcdCan(t *testing.T) {
 	t.Parallel()
 	etcd, proxy, pods := startProxied(t)
 	etcd.Seed(pods, testenv.ManyPods("ns", 2000, 2<<10))
 	etcd.ExpectCurrent(t, crowsnest.Open(t, pods))
 	counts := proxy.Counts()
-	if canStream := testenv.EtcdVersion(t).AtLeast(utilversion.MajorMinor(3, 7)); canStream != (counts.Scans == 1) || counts.StreamedScans != 1 {
+	if etcdStreams(t) != (counts.Scans == 1) || counts.StreamedScans != 1 {
 		t.Errorf("etcd %v: the fill took %d scans, %d of them RangeStream calls", testenv.EtcdVersion(t), counts.Scans, counts.StreamedScans)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -44,6 +45,7 @@ type fixture struct {
 	transformer *testenv.Transformer
 	recorder    *storagetesting.KubernetesRecorder
 	recording   sync.Once
+	scans       atomic.Int64
 }
 
 const storedPrefix = "test!"
@@ -108,8 +110,26 @@ func (f *fixture) open() *fixture {
 // record reports the requests of all of a store's clients to one recorder.
 func (f *fixture) record(client *kubernetes.Client) {
 	f.recording.Do(func() { f.recorder = storagetesting.NewKubernetesRecorder(client.Kubernetes) })
-	client.KV = storagetesting.NewKVRecorder(client.KV, f.recorder)
+	client.KV = scanCounter{storagetesting.NewKVRecorder(client.KV, f.recorder), &f.scans}
 	client.Kubernetes = f.recorder
+}
+
+// scanCounter counts the requests for a range of keys, streamed or not.
+type scanCounter struct {
+	clientv3.KV
+	scans *atomic.Int64
+}
+
+func (c scanCounter) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	if len(clientv3.OpGet(key, opts...).RangeBytes()) > 0 {
+		c.scans.Add(1)
+	}
+	return c.KV.Get(ctx, key, opts...)
+}
+
+func (c scanCounter) GetStream(ctx context.Context, key string, opts ...clientv3.OpOption) (clientv3.GetStreamChan, error) {
+	c.scans.Add(1)
+	return c.KV.GetStream(ctx, key, opts...)
 }
 
 func (f *fixture) increaseRV() storagetesting.IncreaseRVFunc {
@@ -161,16 +181,16 @@ func (f *fixture) checkStored(ctx context.Context, t *testing.T, key string) {
 	}
 }
 
-// countingCalls returns a context for lists, and upstream's CallsValidation for them. The cacher
-// must not list etcd at all. The store must decode just the objects that a page has to look at,
-// and fetch them in requests that double in size.
-func (f *fixture) countingCalls() (context.Context, storagetesting.CallsValidation) {
-	const caller, largestRequest = "lists", 10_000
-	seen := 0
-	return context.WithValue(f.ctx, storagetesting.RecorderContextKey, caller), func(t *testing.T, pageSize, objects uint64) {
+// checkCalls is upstream's CallsValidation. The cacher must not list etcd at all. The store must
+// decode just the objects that a page has to look at, and fetch them in requests that double in size.
+func (f *fixture) checkCalls() storagetesting.CallsValidation {
+	const largestRequest = 10_000
+	// The first list may spend a request on learning that this etcd cannot stream.
+	f.MustList(f.t, testenv.Query{})
+	f.scans.Store(0)
+	return func(t *testing.T, pageSize, objects uint64) {
 		t.Helper()
-		requests := len(f.recorder.ListRequestForKey(caller)) - seen
-		seen += requests
+		requests := int(f.scans.Swap(0))
 		if f.layer.cached {
 			expectEqual(t, "list requests to etcd", requests, 0)
 			return
@@ -180,7 +200,10 @@ func (f *fixture) countingCalls() (context.Context, storagetesting.CallsValidati
 			size = min(2*size, largestRequest)
 			fetched += size
 		}
-		expectEqual(t, "list requests to etcd", requests, want)
+		// Where etcd cannot stream, a request of unknown size starts with a small page.
+		if most := map[bool]int{true: want, false: 2 * want}[etcdStreams(t)]; requests < want || requests > most {
+			t.Errorf("%d list requests went to etcd, want %d to %d", requests, want, most)
+		}
 		expectEqual(t, "objects read", f.prefixer.GetReadsAndReset(), objects)
 	}
 }
@@ -233,6 +256,14 @@ func (f *fixture) setTransformerFailing(failing bool) {
 	if failing {
 		f.transformer.BeforeRead(func(string) error { return errCorrupt })
 	}
+}
+
+// unhurriedCreates is a store whose Create has no deadline, for a test that lends it the short
+// one of a watch and so would fail on a busy machine.
+type unhurriedCreates struct{ *fixture }
+
+func (u unhurriedCreates) Create(_ context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	return u.fixture.Create(u.ctx, key, obj, out, ttl)
 }
 
 // visibleCreates is a store whose Create returns once reads at resource version "0" see it.

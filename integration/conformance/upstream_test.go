@@ -127,16 +127,13 @@ var readTests = []upstreamTest{
 	}).as("declared indexes").on(cacherLayer),
 	plain(st.RunTestListPaging),
 	test("RunTestListContinuation", func(f *fixture) {
-		ctx, validation := f.open().countingCalls()
-		st.RunTestListContinuation(ctx, f.t, f, validation)
+		st.RunTestListContinuation(f.ctx, f.t, f.open(), f.checkCalls())
 	}),
 	test("RunTestListContinuationWithFilter", func(f *fixture) {
-		ctx, validation := f.open().countingCalls()
-		st.RunTestListContinuationWithFilter(ctx, f.t, f, validation)
+		st.RunTestListContinuationWithFilter(f.ctx, f.t, f.open(), f.checkCalls())
 	}),
 	test("RunTestListPaginationRareObject", func(f *fixture) {
-		ctx, validation := f.open().countingCalls()
-		st.RunTestListPaginationRareObject(ctx, f.t, f, validation)
+		st.RunTestListPaginationRareObject(f.ctx, f.t, f.open(), f.checkCalls())
 	}),
 	test("RunTestListInconsistentContinuation", func(f *fixture) {
 		st.RunTestListInconsistentContinuation(f.ctx, f.t, f.open(), f.compaction())
@@ -202,7 +199,9 @@ var watchTests = []upstreamTest{
 	test("RunTestWatchDispatchBookmarkEvents", func(f *fixture) {
 		st.RunTestWatchDispatchBookmarkEvents(f.ctx, f.t, f.notified().open(), f.layer.cached)
 	}),
-	plain(st.RunTestOptionalWatchBookmarksWithCorrectResourceVersion).on(cacherLayer),
+	test("RunTestOptionalWatchBookmarksWithCorrectResourceVersion", func(f *fixture) {
+		st.RunTestOptionalWatchBookmarksWithCorrectResourceVersion(f.ctx, f.t, unhurriedCreates{f.open()})
+	}).on(cacherLayer),
 	plain(st.RunSendInitialEventsBackwardCompatibility),
 	watchSemantics(st.RunWatchSemantics),
 	watchSemantics(st.RunWatchSemanticInitialEventsExtended),

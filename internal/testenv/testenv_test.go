@@ -2,7 +2,10 @@ package testenv
 
 import (
 	"context"
+	"crypto/tls"
+	"strings"
 	"testing"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -65,6 +68,17 @@ func TestStockStoreOverMutualTLS(t *testing.T) {
 	must(t, err)
 	if got.Count != 1 {
 		t.Errorf("etcd has nothing under %s", key)
+	}
+
+	anonymous := &tls.Config{RootCAs: e.clientConfig().TLS.RootCAs}
+	conn, err := tls.Dial("tcp", e.Members[0].clientAddress, anonymous)
+	if err == nil {
+		defer func() { _ = conn.Close() }()
+		must(t, conn.SetDeadline(time.Now().Add(Timeout)))
+		_, err = conn.Read(make([]byte, 1))
+	}
+	if err == nil || !strings.Contains(err.Error(), "certificate required") {
+		t.Errorf("a client without a certificate got %v", err)
 	}
 }
 

@@ -118,7 +118,7 @@ func TestSlowFillIsOvertakenByCompaction(t *testing.T) {
 //
 // https://github.com/kubernetes/kubernetes/issues/90856
 func TestOversizedFill(t *testing.T) {
-	s := newScene(t)
+	s := newSoloScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("a-small", 1000, 0))
 	s.etcd.Seed(s.pods, testenv.ManyPods("b-large", 40, 1<<20))
 	s.proxy.CapMessageSize(8 << 20)

@@ -31,9 +31,15 @@ type scene struct {
 	pods  *testenv.Resource
 }
 
-// newScene makes t parallel. The resource is named after t, to tell its logs and metrics from others'.
+// newScene makes t parallel.
 func newScene(t *testing.T) *scene {
 	t.Parallel()
+	return newSoloScene(t)
+}
+
+// newSoloScene is for a test that others would starve of CPU. The resource is named after t, to
+// tell its logs and metrics from the rest.
+func newSoloScene(t *testing.T) *scene {
 	etcd := testenv.StartEtcd(t)
 	proxy := testenv.StartProxy(t, etcd.Members[0])
 	name := strings.ToLower(strings.ReplaceAll(t.Name(), "/", "-"))
@@ -48,7 +54,9 @@ type replica struct {
 
 // start returns a new replica that may still be filling.
 func (s *scene) start(opts ...cacher.Option) replica {
-	r := crowsnest.NewReplica(s.t, opts...)
+	// History must not age out just because the machine is slow.
+	ageless := func(s *settings.Settings) { s.HistoryWindow = time.Hour }
+	r := crowsnest.NewReplica(s.t, append([]cacher.Option{ageless}, opts...)...)
 	return replica{r.Start(s.pods), r.Cacher}
 }
 

@@ -34,7 +34,7 @@ func incompressible(id string, size int) *example.Pod {
 // https://github.com/kubernetes/kubernetes/issues/121438
 func TestSlowWatchersAreKilledAndDelayOthers(t *testing.T) {
 	const budget, burst, large = 8 << 20, 1000, 128 << 10
-	s := newScene(t)
+	s := newSoloScene(t)
 	r := s.open(cacher.WithMemoryBudget(budget), patient)
 	start := s.etcd.Revision()
 	healthy, paused, dead := r.watchNow(t, testenv.Query{}), r.watchNow(t, testenv.Query{}), r.watchNow(t, testenv.Query{})

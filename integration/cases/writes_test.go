@@ -2,6 +2,7 @@ package cases
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 
@@ -94,7 +96,7 @@ func TestPagedListsAreInconsistentOrSentToEtcd(t *testing.T) {
 // https://github.com/kubernetes/kubernetes/issues/131897
 func TestUncachedEventsOverloadEtcd(t *testing.T) {
 	const events, ttl, listers = 1500, 1, 20
-	s := newScene(t)
+	s := newSoloScene(t)
 	r := s.open(patient, historyWindow(time.Second), func(s *settings.Settings) { s.FormIdle = time.Second })
 	stream := r.watchNow(t, testenv.Query{})
 	scans := s.proxy.Counts().Scans
@@ -112,9 +114,12 @@ func TestUncachedEventsOverloadEtcd(t *testing.T) {
 		if len(pending) == 0 {
 			return nil
 		}
-		pod := pending[0]
+		err := r.Create(ctx, r.Key(testenv.ID(pending[0])), pending[0], nil, ttl)
+		if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			return nil // on a busy machine so short a lease can expire before its first use
+		}
 		pending = pending[1:]
-		return r.Create(ctx, r.Key(testenv.ID(pod)), pod, nil, ttl)
+		return err
 	})()
 
 	state := testenv.State{}

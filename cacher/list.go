@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/storage"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
@@ -112,9 +113,7 @@ func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) 
 	}
 
 	loan := s.cache.Borrow(entries)
-	// A request's context ends when its response has been written. One without a deadline is not
-	// a request's, and may never end.
-	if _, isRequest := ctx.Deadline(); isRequest && len(entries) >= minHeldLoan {
+	if len(entries) >= minHeldLoan && endsWithResponse(ctx) {
 		defer context.AfterFunc(ctx, loan.Return)
 	} else {
 		defer loan.Return()
@@ -131,6 +130,13 @@ func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) 
 
 // minHeldLoan is the size from which a list is worth sharing for as long as it is being sent.
 const minHeldLoan = 64
+
+// endsWithResponse reports whether ctx is an HTTP list's, which ends when the list has been sent.
+// Any other may go on for ever.
+func endsWithResponse(ctx context.Context) bool {
+	info, ok := request.RequestInfoFrom(ctx)
+	return ok && info.Verb == "list" && ctx.Done() != nil
+}
 
 // page selects the entries of one response.
 func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listRequest) ([]*watchcache.Entry, apilist.End) {

@@ -55,7 +55,7 @@ func (s *store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		return w, nil
 	case ctx.Err() != nil:
 		return apiwatch.Closed(), nil
-	case apierrors.IsTooManyRequests(err):
+	case apierrors.IsTooManyRequests(err), apierrors.IsBadRequest(err):
 		return nil, err
 	default:
 		flowcontrol.WatchInitialized(ctx)

@@ -147,7 +147,7 @@ func (s *Store) readPages(ctx context.Context, client *kubernetes.Client, c *cur
 		page, err := client.KV.Get(ctx, c.keys.start, c.options(keys)...)
 		metrics.RecordEtcdRequest("list", s.resource, err, start)
 		if status.Code(err) == codes.ResourceExhausted && keys > 1 {
-			keys /= 2
+			keys = min(keys/2, firstPageKeys)
 			continue
 		}
 		if err != nil {

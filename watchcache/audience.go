@@ -19,7 +19,10 @@ type group struct {
 	seen int64
 }
 
+// filing is where groups are found. Its scope is their selectors' key or prefix, so that one
+// namespace's watchers neither slow another's events nor use up its limit.
 type filing struct {
+	scope string
 	attribute
 	value string
 }
@@ -32,12 +35,12 @@ type audience struct {
 	groups map[string]*group
 	filed  map[filing][]*group
 	load   map[filing]int
-	inUse  [attributeKinds]int
+	inUse  map[string][attributeKinds]int // groups, by scope and kind of term
 	serial int64
 }
 
 func newAudience(prefix string) audience {
-	return audience{prefix: prefix, groups: map[string]*group{}, filed: map[filing][]*group{}, load: map[filing]int{}}
+	return audience{prefix: prefix, groups: map[string]*group{}, filed: map[filing][]*group{}, load: map[filing]int{}, inUse: map[string][attributeKinds]int{}}
 }
 
 // add reports whether there was room.
@@ -45,13 +48,13 @@ func (a *audience) add(w *Watcher, identity string) bool {
 	g := a.groups[identity]
 	if g == nil {
 		g = &group{selector: w.selector, identity: identity, term: a.choose(w.selector)}
-		if a.heaviest(g.term)+g.selector.weight > maxLoad {
+		if a.heaviest(g.selector.start, g.term)+g.selector.weight > maxLoad {
 			return false
 		}
 		a.groups[identity] = g
-		a.inUse[g.term.kind]++
+		a.count(g, 1)
 		for _, value := range g.term.values {
-			f := filing{g.term.attribute, value}
+			f := filing{g.selector.start, g.term.attribute, value}
 			a.filed[f] = append(a.filed[f], g)
 			a.load[f] += g.selector.weight
 		}
@@ -62,24 +65,28 @@ func (a *audience) add(w *Watcher, identity string) bool {
 }
 
 // heaviest is the highest load among the term's filings.
-func (a *audience) heaviest(t term) (load int) {
+func (a *audience) heaviest(scope string, t term) (load int) {
 	for _, value := range t.values {
-		load = max(load, a.load[filing{t.attribute, value}])
+		load = max(load, a.load[filing{scope, t.attribute, value}])
 	}
 	return load
 }
 
-// choose takes the term with the least load. Selectors such as app=web,job=N thereby
-// spread out over the part that tells them apart.
+// choose takes the term with the least load. Selectors such as app=web,job=N thereby spread out
+// over the part that tells them apart.
 func (a *audience) choose(s *Selector) term {
-	if !s.recursive {
-		return term{attribute{kind: keyAttribute}, []string{s.start}}
+	if len(s.terms) == 0 {
+		return term{values: []string{""}}
 	}
-	terms := s.terms
-	if s.start != a.prefix || len(terms) == 0 {
-		terms = append(slices.Clip(terms), term{attribute{kind: prefixAttribute}, []string{s.start}})
+	return slices.MinFunc(s.terms, func(x, y term) int { return a.heaviest(s.start, x) - a.heaviest(s.start, y) })
+}
+
+func (a *audience) count(g *group, by int) {
+	inUse := a.inUse[g.selector.start]
+	inUse[g.term.kind] += by
+	if a.inUse[g.selector.start] = inUse; inUse == [attributeKinds]int{} {
+		delete(a.inUse, g.selector.start)
 	}
-	return slices.MinFunc(terms, func(x, y term) int { return a.heaviest(x) - a.heaviest(y) })
 }
 
 func (a *audience) remove(w *Watcher) {
@@ -92,9 +99,9 @@ func (a *audience) remove(w *Watcher) {
 		return
 	}
 	delete(a.groups, g.identity)
-	a.inUse[g.term.kind]--
+	a.count(g, -1)
 	for _, value := range g.term.values {
-		f := filing{g.term.attribute, value}
+		f := filing{g.selector.start, g.term.attribute, value}
 		a.load[f] -= g.selector.weight
 		if a.filed[f] = slices.DeleteFunc(a.filed[f], func(other *group) bool { return other == g }); len(a.filed[f]) == 0 {
 			delete(a.filed, f)
@@ -116,39 +123,44 @@ func (a *audience) find(dst []*group, ev *event) []*group {
 	}
 	a.serial++
 	key := ev.key()
-	dst = a.lookUp(dst, keyAttribute, "", key)
-	for end := len(a.prefix); ; {
-		dst = a.lookUp(dst, prefixAttribute, "", key[:end])
+	for end := len(a.prefix); end < len(key); {
+		dst = a.findInScope(dst, key[:end], ev)
 		slash := strings.IndexByte(key[end:], '/')
 		if slash < 0 {
 			break
 		}
 		end += slash + 1
 	}
-	var labels, fields attributes
+	return a.findInScope(dst, key, ev)
+}
+
+func (a *audience) findInScope(dst []*group, scope string, ev *event) []*group {
+	inUse, ok := a.inUse[scope]
+	if !ok {
+		return dst
+	}
+	dst = a.lookUp(dst, filing{scope: scope})
+	var done [attributeKinds]attributes
 	for _, e := range [...]*Entry{ev.before, ev.after} {
 		if e == nil {
 			continue
 		}
-		dst = a.lookUpAll(dst, labelAttribute, e.labels.Value(), labels)
-		dst = a.lookUpAll(dst, fieldAttribute, e.fields, fields)
-		labels, fields = e.labels.Value(), e.fields
-	}
-	return dst
-}
-
-// lookUpAll skips a set that is the same as the one done before.
-func (a *audience) lookUpAll(dst []*group, kind attributeKind, set, done attributes) []*group {
-	if a.inUse[kind] > 0 && set != done {
-		for name, value := range set.all() {
-			dst = a.lookUp(dst, kind, name, value)
+		sets := [attributeKinds]attributes{labelAttribute: e.labels.Value(), fieldAttribute: e.fields}
+		for kind, set := range sets {
+			if inUse[kind] == 0 || set == done[kind] {
+				continue
+			}
+			for name, value := range set.all() {
+				dst = a.lookUp(dst, filing{scope, attribute{attributeKind(kind), name}, value})
+			}
 		}
+		done = sets
 	}
 	return dst
 }
 
-func (a *audience) lookUp(dst []*group, kind attributeKind, name, value string) []*group {
-	for _, g := range a.filed[filing{attribute{kind, name}, value}] {
+func (a *audience) lookUp(dst []*group, f filing) []*group {
+	for _, g := range a.filed[f] {
 		if g.seen != a.serial {
 			g.seen = a.serial
 			dst = append(dst, g)

@@ -19,11 +19,10 @@ const maxTermValues = 32
 type attributeKind uint8
 
 const (
-	labelAttribute attributeKind = iota
+	// noAttribute is for filing a selector that has no term.
+	noAttribute attributeKind = iota
+	labelAttribute
 	fieldAttribute
-	// keyAttribute's values are whole keys, and prefixAttribute's are their beginnings up to a slash.
-	keyAttribute
-	prefixAttribute
 	attributeKinds
 )
 

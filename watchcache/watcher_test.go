@@ -113,7 +113,7 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		}
 		cancel()
 		synctest.Wait()
-		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.filed)+len(d.behind) > 0 {
+		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.filed)+len(d.audience.load)+len(d.audience.inUse)+len(d.behind) > 0 {
 			t.Errorf("left behind: %v, %+v", d.census(), d.audience)
 		}
 	})
@@ -273,6 +273,7 @@ func TestSelectorsThatSlowEveryEventAreLimited(t *testing.T) {
 		}
 		f.watch(WatchRequest{After: 1})
 		f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix, "indexed=1")})
+		f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"tenant/", "!b")})
 		first.Stop()
 		if _, err := open("b", 1); err != nil {
 			t.Errorf("after the first has left: %v", err)

@@ -71,10 +71,6 @@ func (f *follower) follow(ctx context.Context) error {
 	if f.position != (position{}) {
 		return f.resume(ctx)
 	}
-	if f.stale {
-		f.stale = false
-		f.send(ctx, reset, nil)
-	}
 	err := f.watchList(ctx)
 	// This is how the cache refuses a watch-list on an etcd without progress requests.
 	if apierrors.IsInternalError(err) && !f.stale && f.position == (position{}) {
@@ -100,6 +96,11 @@ func (f *follower) watchList(ctx context.Context) error {
 	options := f.options()
 	options.SendInitialEvents, options.ResourceVersionMatch = new(true), metav1.ResourceVersionMatchNotOlderThan
 	w, err := f.watch(ctx, options)
+	// Nothing is written until every follower has opened its watch, so no event may come before that.
+	if f.stale {
+		f.stale = false
+		f.send(ctx, reset, nil)
+	}
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"runtime/debug"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -103,7 +104,16 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 	events, opened := make(chan event, eventBuffer), make(chan error, len(targets))
 	for i, t := range targets {
 		f := &follower{target: t, index: i, position: t.start, stale: t.stale, events: events, opened: opened}
-		followers.Go(func() { f.run(t.context(ctx)) })
+		followers.Go(func() {
+			// The server's own recovery covers only the request's goroutine.
+			defer func() {
+				if p := recover(); p != nil {
+					klog.FromContext(ctx).Error(nil, "A registry panicked; ending the stream", "resource", t.info.Path, "panic", p, "stack", string(debug.Stack()))
+					cancel()
+				}
+			}()
+			f.run(t.context(ctx))
+		})
 	}
 	if err := h.awaitOpening(ctx, opened, len(targets)); err != nil {
 		return err

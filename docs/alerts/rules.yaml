@@ -17,7 +17,7 @@ groups:
     annotations:
       summary: 'Stored {{ $labels.resource }} cannot be decrypted or decoded. The log names a key.'
 
-  # A series that starts at 1 has no increase, so the second half catches a first rebuild.
+  # The second half catches a rebuild that came before the first scrape.
   - alert: CrowsnestCacheRebuilt
     expr: |
       increase(crowsnest_rebuilds_total[15m]) > 0

@@ -72,7 +72,7 @@ func (s *Server) WaitReady(ctx context.Context) error {
 	case <-s.ready:
 		return nil
 	case <-s.stopped:
-		return errors.Join(errors.New("the server stopped before it was ready"), s.err)
+		return errors.Join(errors.New("the server has stopped"), s.err)
 	case <-ctx.Done():
 		return ctx.Err()
 	}

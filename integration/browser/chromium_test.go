@@ -105,9 +105,11 @@ func call[Result any](b *tab, method string, p params) (result Result, err error
 			return result, fmt.Errorf("%s: reading from Chromium: %w", method, err)
 		}
 		var message struct {
-			ID            int
-			Method        string
-			Params        struct{ Entry struct{ Source, Text, URL string } }
+			ID     int
+			Method string
+			Params struct {
+				Entry struct{ Source, Text, URL string }
+			}
 			Result, Error json.RawMessage
 		}
 		switch err := json.Unmarshal(encoded[:len(encoded)-1], &message); {

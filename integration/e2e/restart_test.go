@@ -14,6 +14,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
@@ -54,7 +55,8 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 	writer.Go(func() {
 		for tick := time.Tick(20 * time.Millisecond); ctx.Err() == nil; <-tick {
 			if err := write(); err != nil {
-				t.Errorf("writing during the restart: %v", err)
+				// The details hold the body of an answer that came from the kube-apiserver's proxy.
+				t.Errorf("writing during the restart: %v: %+v", err, responsewriters.ErrorToAPIStatus(err).Details)
 				return
 			}
 		}

@@ -9,6 +9,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -92,6 +93,10 @@ func (c *controller) enqueueShip(ship *v1alpha1.Ship) {
 
 func (c *controller) enqueueHarbor(harbor *v1alpha1.Harbor) { c.queue.Add(task{harbor: harbor.Name}) }
 
+// recheck covers a Harbor that came and went while its subscription was resynchronizing: a
+// worker may have read it, although no handler hears of it.
+const recheck = 5 * time.Minute
+
 func (c *controller) work(ctx context.Context) {
 	for {
 		t, shutDown := c.queue.Get()
@@ -101,6 +106,9 @@ func (c *controller) work(ctx context.Context) {
 		// After these two, an event for the Ship is on its way.
 		if err := c.do(ctx, t); err == nil || apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
 			c.queue.Forget(t)
+			if err == nil && t.ship != "" {
+				c.queue.AddAfter(t, recheck)
+			}
 		} else if ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Docking failed and will be retried", "ship", klog.KRef(t.namespace, t.ship), "harbor", t.harbor)
 			c.queue.AddRateLimited(t)

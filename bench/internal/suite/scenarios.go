@@ -178,10 +178,10 @@ var sections = []section{
 	}},
 	{"A controller in the server's process: a loopback informer on stock, a subscriber on Crowsnest", []scenario{
 		once(pods, inProcess,
-			row{"subscriber-heap", "Heap added once synced", report.Bytes, target(10, 10)},
-			row{"subscriber-sync", "CPU until synced", report.Seconds, nil},
-			row{"subscriber-p50", "Commit-to-handler latency: p50", report.Seconds, nil},
-			row{"subscriber-p99", "Commit-to-handler latency: p99", report.Seconds, nil}),
+			row{"subscriber-heap", "In-process handler: heap added once synced", report.Bytes, target(10, 10)},
+			row{"subscriber-sync", "In-process handler: CPU until synced", report.Seconds, nil},
+			row{"subscriber-p50", "In-process handler: latency from commit, p50", report.Seconds, nil},
+			row{"subscriber-p99", "In-process handler: latency from commit, p99", report.Seconds, nil}),
 	}},
 	{"Growth", []scenario{
 		growth(growWatchers,

@@ -4,6 +4,9 @@ run:
 linters:
   default: standard
   enable: [copyloopvar, durationcheck, misspell, nolintlint, unconvert]
+  settings:
+    misspell:
+      ignore-rules: [creater] # as Kubernetes spells it
 formatters:
   enable: [gofmt]
 issues:

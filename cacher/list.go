@@ -114,7 +114,7 @@ func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) 
 
 	loan := s.cache.Borrow(entries)
 	if len(entries) >= minHeldLoan && endsWithResponse(ctx) {
-		defer context.AfterFunc(ctx, loan.Return)
+		defer func() { context.AfterFunc(ctx, loan.Return) }()
 	} else {
 		defer loan.Return()
 	}

@@ -106,7 +106,7 @@ func (s *Store) readStream(ctx context.Context, client *kubernetes.Client, c *cu
 	}(time.Now())
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	chunks, err := client.KV.GetStream(ctx, c.keys.start, c.options(limit)...)
+	chunks, err := client.GetStream(ctx, c.keys.start, c.options(limit)...)
 	if err != nil {
 		return err
 	}

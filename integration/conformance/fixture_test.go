@@ -176,8 +176,8 @@ func (f *fixture) checkStored(ctx context.Context, t *testing.T, key string) {
 	}
 	pod := &example.Pod{}
 	must(t, runtime.DecodeInto(testenv.ProtobufCodec, data, pod))
-	if pod.ResourceVersion != "" || pod.SelfLink != "" {
-		t.Errorf("%s is stored with resourceVersion %q and selfLink %q", key, pod.ResourceVersion, pod.SelfLink)
+	if pod.ResourceVersion != "" || pod.GetSelfLink() != "" {
+		t.Errorf("%s is stored with resourceVersion %q and selfLink %q", key, pod.ResourceVersion, pod.GetSelfLink())
 	}
 }
 

@@ -21,7 +21,7 @@ func (e *encoder) finish() (payload string, compressed bool) {
 	if bound < 0 || e.literals < compressFromLiterals && len(e.buf) < compressFromPayload {
 		return string(e.buf), false
 	}
-	e.squeezed = s2.Encode(slices.Grow(e.squeezed[:0], bound)[:bound], e.buf)
+	e.squeezed = s2.Encode(slices.Grow(e.squeezed[:0], bound)[:bound], e.buf) //nolint:staticcheck // Its successor is one more module, and Kubernetes links this one already.
 	if len(e.squeezed) > len(e.buf)-len(e.buf)/4 {
 		return string(e.buf), false
 	}

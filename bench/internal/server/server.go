@@ -80,7 +80,7 @@ func New(config Config) (*Server, error) {
 		TableConvertor:            rest.NewDefaultTableConvertor(resource.GroupResource()),
 	}
 	fieldManager, err := managedfields.NewDefaultCRDFieldManager(managedfields.NewDeducedTypeConverter(),
-		types.convertor, runtime.NewScheme(), types.creater, kind, kind.GroupVersion(), "", nil)
+		types.convertor, runtime.NewScheme(), types.creator, kind, kind.GroupVersion(), "", nil)
 	if err != nil {
 		return nil, err
 	}
@@ -91,7 +91,7 @@ func New(config Config) (*Server, error) {
 		Namer:            handlers.ContextBasedNaming{Namer: meta.NewAccessor()},
 		Serializer:       types.wire,
 		ParameterCodec:   metav1.ParameterCodec,
-		Creater:          types.creater,
+		Creater:          types.creator,
 		Convertor:        types.convertor,
 		UnsafeConvertor:  types.convertor,
 		Typer:            types.typer,

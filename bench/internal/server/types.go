@@ -27,7 +27,7 @@ type types struct {
 	storage      runtime.Codec
 	wire         runtime.NegotiatedSerializer
 	typer        runtime.ObjectTyper
-	creater      runtime.ObjectCreater
+	creator      runtime.ObjectCreater
 	convertor    runtime.ObjectConvertor
 }
 
@@ -59,7 +59,7 @@ func builtinTypes(kind schema.GroupVersionKind) (types, error) {
 		storage:   codecs.CodecForVersions(protobuf.Serializer, codecs.UniversalDeserializer(), kind.GroupVersion(), kind.GroupVersion()),
 		wire:      codecs,
 		typer:     scheme,
-		creater:   scheme,
+		creator:   scheme,
 		convertor: scheme,
 	}, nil
 }
@@ -91,12 +91,12 @@ func customTypes(kind schema.GroupVersionKind, shareLists bool) (types, error) {
 		wire.convertor = unconverted{copying}
 	}
 	wire.scheme.AddUnversionedTypes(metav1.Unversioned, &metav1.Status{}, &metav1.WatchEvent{})
-	creater, typer := unstructuredscheme.NewUnstructuredCreator(), crdserverscheme.NewUnstructuredObjectTyper()
-	plain := json.NewSerializerWithOptions(json.DefaultMetaFactory, creater, typer, json.SerializerOptions{StreamingCollectionsEncoding: true})
+	creator, typer := unstructuredscheme.NewUnstructuredCreator(), crdserverscheme.NewUnstructuredObjectTyper()
+	plain := json.NewSerializerWithOptions(json.DefaultMetaFactory, creator, typer, json.SerializerOptions{StreamingCollectionsEncoding: true})
 	wire.formats = []runtime.SerializerInfo{{
 		MediaType: runtime.ContentTypeJSON, MediaTypeType: "application", MediaTypeSubType: "json", EncodesAsText: true,
 		Serializer:       plain,
-		StrictSerializer: json.NewSerializerWithOptions(json.DefaultMetaFactory, creater, typer, json.SerializerOptions{Strict: true}),
+		StrictSerializer: json.NewSerializerWithOptions(json.DefaultMetaFactory, creator, typer, json.SerializerOptions{Strict: true}),
 		StreamSerializer: &runtime.StreamSerializerInfo{EncodesAsText: true, Serializer: plain, Framer: json.Framer},
 	}}
 	stored := unstructured.UnstructuredJSONScheme
@@ -112,10 +112,10 @@ func customTypes(kind schema.GroupVersionKind, shareLists bool) (types, error) {
 			return list
 		},
 		attrs:     storage.DefaultNamespaceScopedAttr,
-		storage:   versioning.NewCodec(stored, stored, copying, creater, typer, nil, kind.GroupVersion(), kind.GroupVersion(), "bench"),
+		storage:   versioning.NewCodec(stored, stored, copying, creator, typer, nil, kind.GroupVersion(), kind.GroupVersion(), "bench"),
 		wire:      wire,
 		typer:     typer,
-		creater:   creater,
+		creator:   creator,
 		convertor: copying,
 	}, nil
 }

@@ -126,8 +126,7 @@ func (m *Member) launchEmbedded() {
 		defer mu.Unlock()
 		servers = append(servers, server)
 	}
-	server, err := embed.StartEtcd(config)
-	must(e.t, err)
+	server := bind(e.t, func() (*embed.Etcd, error) { return embed.StartEtcd(config) })
 	m.embedded = server
 	m.stop = func() {
 		mu.Lock()

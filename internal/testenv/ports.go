@@ -1,10 +1,13 @@
 package testenv
 
 import (
+	"errors"
 	"math/rand/v2"
 	"net"
 	"strconv"
+	"syscall"
 	"testing"
+	"time"
 )
 
 // ReserveAddress returns a loopback host:port that stays this test's own even while nothing
@@ -32,4 +35,17 @@ func ReserveAddress(t testing.TB) string {
 	}
 	t.Fatal("found no free loopback port")
 	return ""
+}
+
+// bind starts a server on reserved addresses. A closed listener can live on for a moment, in a
+// child process that another test forked and that has not reached its exec yet.
+func bind[T any](t testing.TB, start func() (T, error)) T {
+	t.Helper()
+	server, err := start()
+	for deadline := time.Now().Add(10 * time.Second); errors.Is(err, syscall.EADDRINUSE) && time.Now().Before(deadline); {
+		time.Sleep(20 * time.Millisecond)
+		server, err = start()
+	}
+	must(t, err)
+	return server
 }

@@ -64,8 +64,7 @@ func StartProxy(t testing.TB, member *Member) *Proxy {
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	must(t, err)
 	p := &Proxy{address: ReserveAddress(t), backend: backend, watches: map[*watchStream]struct{}{}}
-	listener, err := net.Listen("tcp", p.address)
-	must(t, err)
+	listener := bind(t, func() (net.Listener, error) { return net.Listen("tcp", p.address) })
 	server := grpc.NewServer(grpc.UnknownServiceHandler(p.serve), grpc.StatsHandler(connectionCounter{p}), grpc.WaitForHandlers(true))
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = server.Serve(listener) })

@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [browser, compat, e2e, install, soak]
+  build-tags: [browser, e2e, install]
 linters:
   default: standard
   enable: [copyloopvar, durationcheck, misspell, nolintlint, unconvert]

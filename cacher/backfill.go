@@ -8,8 +8,6 @@ import (
 )
 
 const (
-	// backfillWindow is how long after the fill clients of the server before may still turn up.
-	backfillWindow = 5 * time.Minute
 	// backfillTimeout and backfillBytes cover all rounds together.
 	backfillTimeout = 20 * time.Second
 	backfillBytes   = 128 << 20
@@ -49,7 +47,7 @@ func (s *session) startBackfill(allowed bool) {
 	}
 	s.wg.Go(func() {
 		defer close(s.backfill.over)
-		window := time.After(backfillWindow)
+		window := time.After(limits.BackfillWindow)
 		for allowed {
 			select {
 			case request := <-s.backfill.requests:

@@ -1,13 +1,17 @@
 package stream_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
+	"k8s.io/apiserver/pkg/registry/rest"
 
 	"github.com/crowsnest/crowsnest/cacher/stream"
 	"github.com/crowsnest/crowsnest/internal/testenv"
@@ -63,6 +67,28 @@ func TestStreamsEndCleanly(t *testing.T) {
 	c.expectCleanEnd(t)
 	s.open(t, "", podsPath).expectCleanEnd(t)
 	f.awaitWatchers(t, 0)
+}
+
+type panickingREST struct{ podREST }
+
+func (panickingREST) Watch(context.Context, *internalversion.ListOptions) (watch.Interface, error) {
+	panic("the mast broke")
+}
+
+func TestAPanicInARegistryEndsOnlyItsStream(t *testing.T) {
+	f := newFixture(t)
+	group := groupOf(map[string]rest.Storage{"pods": newREST(f.pods), "buoys": panickingREST{newREST(f.buoys)}})
+	s := serve(t, authorizerfactory.NewAlwaysAllowAuthorizer(), stream.Config{}, group, true)
+	other := s.open(t, "", podsPath)
+	other.expect(t, "0 SYNCED")
+
+	s.open(t, "", podsPath, buoysPath).expectCleanEnd(t)
+	if len(testenv.Logged("A registry panicked", buoysPath, "the mast broke")) == 0 {
+		t.Error("the panic was not logged with its resource")
+	}
+	f.awaitWatchers(t, 1)
+	f.pods.MustCreate(t, testenv.Pod("ns/a"))
+	other.expect(t, "0 ADDED a")
 }
 
 func TestAStuckClientIsLetGo(t *testing.T) {

@@ -111,6 +111,26 @@ func TestAnInterruptedSnapshotStartsOver(t *testing.T) {
 	}
 }
 
+// Nothing is written until every watch is open, so these resets must not wait for room before that.
+func TestManyResetsDoNotHoldUpTheStart(t *testing.T) {
+	const n = 200
+	f := newFixture(t)
+	f.pods.MustCreate(t, testenv.Pod("ns/a"))
+	s, resources := f.serve(t, stream.Config{MaxResources: n, Heartbeat: time.Hour}), slices.Repeat([]string{podsPath}, n)
+	// At the first event, no resource has a whole snapshot.
+	c := s.open(t, s.open(t, "", resources...).next(t).ID, resources...)
+	types := make([]string, n)
+	for range 3 * n {
+		e := c.next(t)
+		types[e.Index] += " " + e.Type
+	}
+	for i, got := range types {
+		if got != " RESET ADDED SYNCED" {
+			t.Fatalf("resource %d got%s", i, got)
+		}
+	}
+}
+
 func TestAPositionThatIsGoneResetsOnlyItsResource(t *testing.T) {
 	f := newFixture(t, func(s *settings.Settings) { s.HistoryMaxEvents, s.HistoryMinEvents, s.BackfillRevisions = 4, 1, 0 })
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -164,6 +165,16 @@ func TestBackfillIsCapped(t *testing.T) {
 			must(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-5)), last-4, last))
 		})
 	}
+}
+
+func TestNoBackfillAfterItsWindow(t *testing.T) {
+	s := newScene(t)
+	before := s.etcd.Revision()
+	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
+	r := s.open(func(s *settings.Settings) { s.BackfillWindow = 0 })
+	awaitOwnWatches(t, s)
+	r.MustWatch(t, testenv.From(before)).ExpectError(t, http.StatusGone)
+	expectEqual(t, "watches on etcd", s.proxy.Counts().WatchesCreated, ownWatches)
 }
 
 func TestBackfillStopsAtCompaction(t *testing.T) {

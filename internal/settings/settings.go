@@ -25,6 +25,8 @@ type Settings struct {
 	HistoryMaxEvents int
 	// HistoryMinEvents is how many events outlive the history window.
 	HistoryMinEvents int
+	// BackfillWindow is how long after the fill clients of the server before may still turn up.
+	BackfillWindow time.Duration
 	// FormIdle is how long an unused decoded object or wire frame is kept.
 	FormIdle time.Duration
 	// BookmarkInterval is the time between a watcher's periodic bookmarks.
@@ -48,6 +50,7 @@ func Default() Settings {
 		BackfillRevisions: 65_536,
 		AuditInterval:     5 * time.Minute,
 		HistoryMinEvents:  100,
+		BackfillWindow:    5 * time.Minute,
 		FormIdle:          30 * time.Second,
 		BookmarkInterval:  time.Minute,
 		Heartbeat:         5 * time.Second,

@@ -28,6 +28,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/stream"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -126,7 +127,7 @@ func (f *fixture) serve(t *testing.T, config stream.Config) *server {
 func serve(t *testing.T, authz authorizer.UnconditionalAuthorizer, config stream.Config, group *genericapiserver.APIGroupInfo, http2 bool) *server {
 	t.Helper()
 	h, err := stream.New(authz, config, group)
-	check(t, err)
+	expect.NoError(t, err)
 	s := &server{handler: h, returned: make(chan struct{}, 1000)}
 	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		h.ServeHTTP(w, req.WithContext(request.WithUser(req.Context(), &user.DefaultInfo{Name: "sailor"})))
@@ -145,11 +146,11 @@ func (s *server) get(t *testing.T, rawQuery, lastID string) *http.Response {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*testenv.Timeout)
 	t.Cleanup(cancel)
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, s.URL+"?"+rawQuery, nil)
-	check(t, err)
+	expect.NoError(t, err)
 	req.Header.Set("Accept", "text/event-stream")
 	req.Header.Set("Last-Event-ID", lastID)
 	response, err := s.Client().Do(req)
-	check(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { _ = response.Body.Close() })
 	return response
 }
@@ -162,7 +163,7 @@ func (s *server) expectRefusal(t *testing.T, rawQuery, lastID string, code int, 
 		return
 	}
 	var status metav1.Status
-	check(t, json.NewDecoder(response.Body).Decode(&status))
+	expect.NoError(t, json.NewDecoder(response.Body).Decode(&status))
 	if status.Kind != "Status" || !strings.Contains(status.Message, cause) {
 		t.Errorf("%s: got %+v, want a Status with %q", rawQuery, status, cause)
 	}
@@ -204,7 +205,7 @@ func (e event) String() string {
 func (c *client) line(t *testing.T) string {
 	t.Helper()
 	line, err := c.lines.ReadString('\n')
-	check(t, err)
+	expect.NoError(t, err)
 	return strings.TrimSuffix(line, "\n")
 }
 
@@ -215,7 +216,7 @@ func (c *client) next(t *testing.T) (e event) {
 		case field == "id":
 			e.ID = value
 		case field == "data":
-			check(t, json.Unmarshal([]byte(value), &e))
+			expect.NoError(t, json.Unmarshal([]byte(value), &e))
 		case field == "" && e.Type != "":
 			return e
 		}
@@ -249,13 +250,6 @@ func lastID(events []event) string { return events[len(events)-1].ID }
 func served(t *testing.T, obj runtime.Object) string {
 	t.Helper()
 	encoded, err := runtime.Encode(testenv.JSONCodec, obj)
-	check(t, err)
+	expect.NoError(t, err)
 	return strings.TrimSpace(string(encoded))
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

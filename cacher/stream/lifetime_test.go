@@ -14,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/registry/rest"
 
 	"github.com/crowsnest/crowsnest/cacher/stream"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -29,7 +30,7 @@ func (s *server) awaitReturn(t *testing.T) {
 func (c *client) expectCleanEnd(t *testing.T) {
 	t.Helper()
 	_, err := io.Copy(io.Discard, c.lines)
-	check(t, err)
+	expect.NoError(t, err)
 }
 
 func TestHeartbeats(t *testing.T) {
@@ -50,7 +51,7 @@ func TestADisconnectFreesEverything(t *testing.T) {
 	s.expectRefusal(t, query(podsPath), "", http.StatusTooManyRequests, "limit of 1 streams")
 	s.awaitReturn(t)
 
-	check(t, c.Close())
+	expect.NoError(t, c.Close())
 	s.awaitReturn(t)
 	f.awaitWatchers(t, 0)
 	s.open(t, "", podsPath).expect(t, "0 SYNCED")

@@ -91,7 +91,7 @@ func TestEachResourceIsAuthorizedAsAWatch(t *testing.T) {
 }
 
 func TestBadConfigurationIsNamed(t *testing.T) {
-	expect := func(want string, _ *stream.Handler, err error) {
+	refused := func(want string, _ *stream.Handler, err error) {
 		t.Helper()
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
@@ -99,11 +99,11 @@ func TestBadConfigurationIsNamed(t *testing.T) {
 	}
 	allow := authorizerfactory.NewAlwaysAllowAuthorizer()
 	h, err := stream.New(nil, stream.Config{})
-	expect("needs an authorizer", h, err)
+	refused("needs an authorizer", h, err)
 	h, err = stream.New(allow, stream.Config{Heartbeat: -1})
-	expect("Heartbeat must not be negative", h, err)
+	refused("Heartbeat must not be negative", h, err)
 	h, err = stream.New(allow, stream.Config{}, nil)
-	expect("is nil", h, err)
+	refused("is nil", h, err)
 	h, err = stream.New(allow, stream.Config{}, groupOf(nil))
-	expect("nothing to stream", h, err)
+	refused("nothing to stream", h, err)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/subscriber"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -41,7 +42,7 @@ func newFixture(t *testing.T, opts ...cacher.Option) *fixture {
 func sourceOf(t *testing.T, c *cacher.Cacher, r *testenv.Resource) *subscriber.Source[pod] {
 	t.Helper()
 	source, err := subscriber.For[pod](c, r.Config.GroupResource)
-	check(t, err)
+	expect.NoError(t, err)
 	return source
 }
 
@@ -49,9 +50,9 @@ func sourceOf(t *testing.T, c *cacher.Cacher, r *testenv.Resource) *subscriber.S
 func subscribe(t *testing.T, source *subscriber.Source[pod], config subscriber.Config, h handler) *subscriber.Subscription {
 	t.Helper()
 	s, err := source.Subscribe(t.Context(), config, h)
-	check(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { <-s.Done() })
-	check(t, s.WaitForSync(t.Context()))
+	expect.NoError(t, s.WaitForSync(t.Context()))
 	return s
 }
 
@@ -139,11 +140,4 @@ func awaitLog(t *testing.T, parts ...string) {
 		}
 		return nil
 	})
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -10,6 +10,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/cacher/subscriber"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -39,7 +40,7 @@ func TestMissedChangesAreReported(t *testing.T) {
 			typed, informer := newCalls(), newCalls()
 			subscribe(t, f.source, subscriber.Config{}, typed.handler())
 			_, err := f.source.AddEventHandler(t.Context(), subscriber.Config{}, informer)
-			check(t, err)
+			expect.NoError(t, err)
 			typed.expect(t, "add ns/deleted:1", "add ns/recreated:1", "add ns/same:1", "add ns/updated:1", "synced")
 			informer.expect(t, "initial ns/deleted:1", "initial ns/recreated:1", "initial ns/same:1", "initial ns/updated:1")
 

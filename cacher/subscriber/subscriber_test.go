@@ -16,6 +16,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/subscriber"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -35,11 +36,11 @@ func TestHandlerIsToldOfEachChange(t *testing.T) {
 			}
 			pods, getter := testenv.Pods(proxy.Transport()), cacher.Wrap(generic.RESTOptions{Decorator: test.decorator})
 			options, err := getter.GetRESTOptions(pods.Config.GroupResource, nil)
-			check(t, err)
+			expect.NoError(t, err)
 			store, err := pods.Open(t, options.Decorator)
-			check(t, err)
+			expect.NoError(t, err)
 			c, err := cacher.Of(getter)
-			check(t, err)
+			expect.NoError(t, err)
 			store.MustCreate(t, testenv.Pod("ns/a", "app=x", "v=1"))
 			store.MustCreate(t, testenv.Pod("ns/b", "app=y", "v=1"))
 			store.MustCreate(t, testenv.Pod("ns2/a", "app=x", "v=1"))
@@ -86,7 +87,7 @@ func TestGetAndList(t *testing.T) {
 		"":                {Labels: labels.Nothing()},
 	} {
 		items, err := f.source.List(t.Context(), selection)
-		check(t, err)
+		expect.NoError(t, err)
 		var ids []string
 		for _, item := range items {
 			ids = append(ids, testenv.ID(item))
@@ -108,10 +109,10 @@ func TestEveryObjectMayBeModified(t *testing.T) {
 	for range 2 {
 		subscribe(t, f.source, subscriber.Config{}, handler{OnAdd: spoil})
 		item, err := f.source.Get(t.Context(), "ns", "a")
-		check(t, err)
+		expect.NoError(t, err)
 		spoil(item)
 		items, err := f.source.List(t.Context(), subscriber.Selection{})
-		check(t, err)
+		expect.NoError(t, err)
 		spoil(items[0])
 		got.expect(t, "ns/a:1", "ns/a:1", "ns/a:1")
 	}
@@ -153,7 +154,7 @@ func TestAHandlerMayStopItsSubscription(t *testing.T) {
 			(<-self).Stop()
 		}
 	}})
-	check(t, err)
+	expect.NoError(t, err)
 	self <- s
 	if err := s.WaitForSync(t.Context()); err == nil {
 		t.Error("it synced after it was stopped")
@@ -172,28 +173,28 @@ func TestAHandlerMayStopItsSubscription(t *testing.T) {
 
 func TestMistakesAreNamed(t *testing.T) {
 	f := newFixture(t)
-	expect := func(want string, err error) {
+	refused := func(want string, err error) {
 		t.Helper()
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}
 	}
 	_, err := subscriber.For[*examplev1.Pod](f.replica.Cacher, f.pods.Config.GroupResource)
-	expect("of type *example.Pod, not *v1.Pod", err)
+	refused("of type *example.Pod, not *v1.Pod", err)
 	_, err = subscriber.For[pod](f.replica.Cacher, schema.GroupResource{Resource: "krakens"})
-	expect(`"krakens" has no storage`, err)
+	refused(`"krakens" has no storage`, err)
 	_, err = subscriber.For[pod](nil, f.pods.Config.GroupResource)
-	expect("nil Cacher", err)
+	refused("nil Cacher", err)
 	_, err = f.source.AddEventHandler(t.Context(), subscriber.Config{}, nil)
-	expect("nil handler", err)
+	refused("nil handler", err)
 	_, err = f.source.Get(t.Context(), "ns", "")
-	expect(`invalid name ""`, err)
+	refused(`invalid name ""`, err)
 	for want, config := range map[string]subscriber.Config{
 		`invalid namespace "a/b"`:         {Selection: subscriber.Selection{Namespace: "a/b"}},
 		`"spec.sail" is not a selectable`: {Selection: subscriber.Selection{Fields: fields.OneTermEqualSelector("spec.sail", "up")}},
 		"SlowAfter":                       {SlowAfter: -1},
 	} {
 		_, err = f.source.Subscribe(t.Context(), config, handler{})
-		expect(want, err)
+		refused(want, err)
 	}
 }

@@ -16,6 +16,7 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -37,11 +38,11 @@ type tab struct {
 func openTab(t *testing.T, certFile string) *tab {
 	t.Helper()
 	certs, err := cert.CertsFromFile(certFile)
-	check(t, err)
+	expect.NoError(t, err)
 	pin := sha256.Sum256(certs[0].RawSubjectPublicKeyInfo)
 	// Not t.TempDir, which fails the test if a straggling child process writes once more.
 	profile, err := os.MkdirTemp("", "chromium")
-	check(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(profile) })
 	cmd := exec.Command(findChromium(t), "--headless", "--remote-debugging-pipe", "--user-data-dir="+profile,
 		"--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--disable-dev-shm-usage",
@@ -52,11 +53,11 @@ func openTab(t *testing.T, certFile string) *tab {
 		cmd.Args = append(cmd.Args, "--no-sandbox") // or it refuses to start
 	}
 	theirCommands, commands, err := os.Pipe()
-	check(t, err)
+	expect.NoError(t, err)
 	replies, theirReplies, err := os.Pipe()
-	check(t, err)
+	expect.NoError(t, err)
 	cmd.ExtraFiles = []*os.File{theirCommands, theirReplies}
-	check(t, errors.Join(cmd.Start(), theirCommands.Close(), theirReplies.Close()))
+	expect.NoError(t, errors.Join(cmd.Start(), theirCommands.Close(), theirReplies.Close()))
 	t.Cleanup(func() {
 		_ = commands.Close() // which makes it quit
 		defer time.AfterFunc(10*time.Second, func() { _ = cmd.Process.Kill() }).Stop()
@@ -131,7 +132,7 @@ func call[Result any](b *tab, method string, p params) (result Result, err error
 func must[Result any](t *testing.T, b *tab, method string, p params) Result {
 	t.Helper()
 	result, err := call[Result](b, method, p)
-	check(t, err)
+	expect.NoError(t, err)
 	return result
 }
 
@@ -158,5 +159,5 @@ func (b *tab) screenshot(t *testing.T, file string) {
 	t.Helper()
 	b.do(t, "Emulation.setDeviceMetricsOverride", params{"width": 1200, "height": 800, "deviceScaleFactor": 1.5, "mobile": false})
 	b.await(t, "document.getAnimations().length", "0")
-	check(t, os.WriteFile(file, must[struct{ Data []byte }](t, b, "Page.captureScreenshot", params{}).Data, 0o644))
+	expect.NoError(t, os.WriteFile(file, must[struct{ Data []byte }](t, b, "Page.captureScreenshot", params{}).Data, 0o644))
 }

@@ -21,6 +21,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/server"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -81,7 +82,7 @@ func TestLivePage(t *testing.T) {
 	step("markup is text", func() {
 		markup := `<img src=x onerror="document.title='ran'"><b>bold</b>` + "\n\ndata: {}"
 		quoted, err := json.Marshal(markup)
-		check(t, err)
+		expect.NoError(t, err)
 		s.apply(t, v1alpha1.Ships, "tern", `"metadata":{"annotations":{"note":`+string(quoted)+`}}`)
 		b.await(t, `document.querySelector('[data-key="default/tern"]').cells[6].textContent`, "note="+markup)
 		b.await(t, `document.querySelectorAll("main img, main b").length + document.title`, "0Fleet · Crowsnest")
@@ -141,17 +142,17 @@ func start(t *testing.T, etcd *testenv.Etcd, dir, address string) *replica {
 	o.DataDir, o.Recommended.Etcd.StorageConfig.Transport = dir, etcd.Transport()
 	var err error
 	o.Recommended.SecureServing.Listener, err = net.Listen("tcp", address)
-	check(t, err)
+	expect.NoError(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
 	t.Cleanup(cancel)
 	s, err := server.Start(ctx, o)
-	check(t, err)
+	expect.NoError(t, err)
 	stop := sync.OnceFunc(func() {
 		cancel()
-		check(t, s.Wait())
+		expect.NoError(t, s.Wait())
 	})
 	t.Cleanup(stop)
-	check(t, s.WaitReady(ctx))
+	expect.NoError(t, s.WaitReady(ctx))
 	return &replica{Server: s, client: dynamic.NewForConfigOrDie(s.ClientConfig()), stop: stop}
 }
 
@@ -163,23 +164,16 @@ func (r *replica) apply(t *testing.T, resource schema.GroupVersionResource, name
 		kind, namespace = "Ship", metav1.NamespaceDefault
 	}
 	object := &unstructured.Unstructured{}
-	check(t, object.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion":%q,"kind":%q,%s}`, v1alpha1.GroupVersion, kind, members)))
+	expect.NoError(t, object.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion":%q,"kind":%q,%s}`, v1alpha1.GroupVersion, kind, members)))
 	object.SetName(name)
 	patch, err := object.MarshalJSON()
-	check(t, err)
+	expect.NoError(t, err)
 	options := metav1.PatchOptions{FieldManager: "test", Force: new(true)}
 	_, err = r.client.Resource(resource).Namespace(namespace).Patch(t.Context(), name, types.ApplyPatchType, patch, options)
-	check(t, err)
+	expect.NoError(t, err)
 }
 
 func (r *replica) delete(t *testing.T, ship string) {
 	t.Helper()
-	check(t, r.client.Resource(v1alpha1.Ships).Namespace(metav1.NamespaceDefault).Delete(t.Context(), ship, metav1.DeleteOptions{}))
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+	expect.NoError(t, r.client.Resource(v1alpha1.Ships).Namespace(metav1.NamespaceDefault).Delete(t.Context(), ship, metav1.DeleteOptions{}))
 }

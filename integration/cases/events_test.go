@@ -18,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -58,8 +59,8 @@ func TestUnreadWatchesStarveTheCache(t *testing.T) {
 	}
 	s.etcd.ExpectCurrent(t, r.Store)
 	after := s.proxy.Counts()
-	expectEqual(t, "watches on etcd", after.WatchesCreated, before.WatchesCreated)
-	expectEqual(t, "scans of etcd", after.Scans, before.Scans)
+	expect.Equal(t, "watches on etcd", after.WatchesCreated, before.WatchesCreated)
+	expect.Equal(t, "scans of etcd", after.Scans, before.Scans)
 }
 
 // https://github.com/kubernetes/kubernetes/issues/123072
@@ -85,7 +86,7 @@ func TestDroppedEventLeavesAGhost(t *testing.T) {
 			})
 			before := s.etcd.Revision()
 			lose(t, r)
-			expectContains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "diverge")
+			expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "diverge")
 			informer.Await(t, s.state())
 			s.etcd.ExpectCurrent(t, r.Store)
 			expectRebuilt(t, r, "diverged")
@@ -112,7 +113,7 @@ func TestAuditOfASoundCacheReadsOnlyKeys(t *testing.T) {
 		}
 		return nil
 	})
-	expectEqual(t, "scans that read values", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans that read values", s.proxy.Counts().Scans, scans)
 }
 
 // https://github.com/kubernetes/kubernetes/pull/73845
@@ -120,7 +121,7 @@ func TestDuplicateEventsSendAWatcherBackInTime(t *testing.T) {
 	const updates, watchers = 10_000, 200
 	s := newScene(t)
 	value, err := runtime.Encode(s.pods.Config.Codec, testenv.Pod("ns/a"))
-	must(t, err)
+	expect.NoError(t, err)
 	key := s.pods.EtcdKey("ns/a")
 	first := s.etcd.Put(key, string(value))
 	r := s.open(patient)
@@ -139,8 +140,8 @@ func TestDuplicateEventsSendAWatcherBackInTime(t *testing.T) {
 			reading.Go(func() error { return expectEveryRevision(stream, from+1, first+updates) })
 		}
 	}
-	must(t, writing.Wait())
-	must(t, reading.Wait())
+	expect.NoError(t, writing.Wait())
+	expect.NoError(t, reading.Wait())
 }
 
 // expectEveryRevision reads one event for each revision of a range, without unpacking the objects.
@@ -186,7 +187,7 @@ func TestDeletedEventCarriesTheOldRevision(t *testing.T) {
 	r.MustWatch(t, testenv.Query{Labels: "l=1", RV: goneA.ResourceVersion}).Expect(t, watch.Deleted, goneB)
 	resumed := r.MustWatch(t, testenv.Query{Labels: "l=1", RV: goneB.ResourceVersion})
 	resumed.Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/c", "l=1")))
-	expectEqual(t, "list from before", r.MustList(t, testenv.At(testenv.Revision(b))).Items, []example.Pod{*a, *b})
+	expect.Equal(t, "list from before", r.MustList(t, testenv.At(testenv.Revision(b))).Items, []example.Pod{*a, *b})
 }
 
 // https://github.com/kptdev/porch/issues/1101
@@ -207,7 +208,7 @@ func TestUnresumableWatchDoesNotSaySo(t *testing.T) {
 	s.etcd.Compact(deleted)
 
 	status := r.MustWatch(t, testenv.From(seen)).ExpectError(t, http.StatusGone)
-	expectEqual(t, "reason", status.Reason, metav1.StatusReasonExpired)
+	expect.Equal(t, "reason", status.Reason, metav1.StatusReasonExpired)
 	server.Serve(r.Store)
 	informer.Await(t, testenv.State{})
 }
@@ -217,7 +218,7 @@ func TestSeveralEventsShareOneRevision(t *testing.T) {
 	const keys = 100
 	s := newScene(t)
 	lease, err := s.etcd.Client.Grant(t.Context(), 3600)
-	must(t, err)
+	expect.NoError(t, err)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", keys, 0), clientv3.WithLease(lease.ID))
 	leased := s.state()
 	r := s.open(quickBookmarks, historyEvents(keys*3/2))
@@ -235,10 +236,10 @@ func TestSeveralEventsShareOneRevision(t *testing.T) {
 		return parts
 	})
 	revoked, err := s.etcd.Client.Revoke(t.Context(), lease.ID)
-	must(t, err)
+	expect.NoError(t, err)
 	revision := revoked.Header.Revision
-	must(t, testenv.StateOf(r.MustList(t, testenv.At(revision))).Equal(testenv.State{}))
-	must(t, testenv.StateOf(r.MustList(t, testenv.At(revision-1))).Equal(leased))
+	expect.NoError(t, testenv.StateOf(r.MustList(t, testenv.At(revision))).Equal(testenv.State{}))
+	expect.NoError(t, testenv.StateOf(r.MustList(t, testenv.At(revision-1))).Equal(leased))
 
 	readAll := func(stream testenv.Stream) (deleted int, err error) {
 		for deleted < keys {
@@ -255,7 +256,7 @@ func TestSeveralEventsShareOneRevision(t *testing.T) {
 		return deleted, nil
 	}
 	_, err = readAll(live)
-	must(t, err)
+	expect.NoError(t, err)
 
 	// As history moves on, a replay gets all of the revision or none of it.
 	testenv.Eventually(t, func() error {
@@ -265,7 +266,7 @@ func TestSeveralEventsShareOneRevision(t *testing.T) {
 		if apierrors.IsResourceExpired(err) && deleted == 0 {
 			return nil
 		}
-		must(t, err)
+		expect.NoError(t, err)
 		awaitCached(t, r.Store, s.etcd.Seed(s.pods, testenv.ManyPods("later", 10, 0)))
 		return errors.New("history still holds the revision")
 	})
@@ -288,16 +289,16 @@ func TestWatchListClientHangs(t *testing.T) {
 		s.etcd.WriteElsewhere(1)
 		informer := testenv.NewServer(prompt.Store).StartInformer(t, c.scope)
 		informer.Await(t, c.want)
-		expectEqual(t, "lists and watch-lists", []int32{informer.Lists.Load(), informer.WatchLists.Load()}, []int32{0, 1})
+		expect.Equal(t, "lists and watch-lists", []int32{informer.Lists.Load(), informer.WatchLists.Load()}, []int32{0, 1})
 
 		requested := s.etcd.WriteElsewhere(1)
 		stream := periodic.MustWatch(t, c.scope.WatchList())
 		state, revision := stream.MustInitial(t)
-		must(t, state.Equal(c.want))
-		expectEqual(t, "revision of the closing bookmark", revision, requested)
+		expect.NoError(t, state.Equal(c.want))
+		expect.Equal(t, "revision of the closing bookmark", revision, requested)
 		for range 2 {
 			event, err := stream.Next()
-			must(t, err)
+			expect.NoError(t, err)
 			if event.Type != watch.Bookmark || len(event.Pod.Annotations) > 0 {
 				t.Errorf("got %v with annotations %v, want a plain bookmark", event, event.Pod.Annotations)
 			}

@@ -4,13 +4,13 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"sync"
 	"testing"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/storage/value/encrypt/identity"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -22,39 +22,12 @@ func (s *scene) transform() *testenv.Transformer {
 	return transformer
 }
 
-// every calls f at an interval until stop is called.
-func every(t *testing.T, interval time.Duration, f func(context.Context) error) (stop func()) {
-	done := make(chan struct{})
-	var running sync.WaitGroup
-	running.Go(func() {
-		for ticks := time.Tick(interval); ; {
-			select {
-			case <-done:
-				return
-			case <-ticks:
-			}
-			if err := f(t.Context()); err != nil {
-				if t.Context().Err() == nil {
-					t.Error(err)
-				}
-				return
-			}
-		}
-	})
-	stop = sync.OnceFunc(func() {
-		close(done)
-		running.Wait()
-	})
-	t.Cleanup(stop)
-	return stop
-}
-
 // https://github.com/kube-rs/kube/issues/1986
 func TestFirstListOfASmallResourceGets429(t *testing.T) {
 	s := newScene(t)
 	// The grace is long only so that a busy machine does not use it up.
 	grace := func(s *settings.Settings) { s.ReadyGrace = testenv.Timeout }
-	expectEqual(t, "objects", len(s.start(grace).MustList(t, testenv.Query{}).Items), 0)
+	expect.Equal(t, "objects", len(s.start(grace).MustList(t, testenv.Query{}).Items), 0)
 	s.start(grace).MustWatch(t, testenv.Query{}.WatchList()).MustInitial(t)
 }
 
@@ -84,7 +57,7 @@ func TestFirstListOfASlowResourceIsNeverPartial(t *testing.T) {
 		}
 	}
 	close(proceed)
-	must(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
 }
 
 // Decrypting one value at a time would take 80 s, and every revision is compacted within 4 s.
@@ -103,7 +76,7 @@ func TestSlowFillIsOvertakenByCompaction(t *testing.T) {
 	s.pods.Config.CompactionInterval = 2 * time.Second
 
 	var writes int64
-	stop := every(t, 50*time.Millisecond, func(ctx context.Context) error {
+	stop := testenv.Repeat(t, 50*time.Millisecond, func(ctx context.Context) error {
 		writes++
 		_, err := writer.UpdatePod(ctx, fmt.Sprintf("ns/pod-%05d", writes*37%objects), testenv.Touch)
 		return err
@@ -111,7 +84,7 @@ func TestSlowFillIsOvertakenByCompaction(t *testing.T) {
 	r := s.open(patient)
 	stop()
 	s.etcd.ExpectCurrent(t, r.Store)
-	expectAtMost(t, "values decrypted", transformer.Reads.Load(), objects+writes)
+	expect.AtMost(t, "values decrypted", transformer.Reads.Load(), objects+writes)
 }
 
 // The small objects come first, so that pages sized by their count have grown when the large ones arrive.
@@ -125,9 +98,9 @@ func TestOversizedFill(t *testing.T) {
 	fill := func() {
 		r := s.open(patient)
 		defer r.Destroy()
-		expectEqual(t, "objects", r.status().Objects, len(s.state()))
+		expect.Equal(t, "objects", r.status().Objects, len(s.state()))
 		last := r.MustList(t, testenv.Query{Namespace: "b-large", Name: "pod-00039"}).Items[0]
-		expectEqual(t, "size of the last object", len(last.Annotations["padding"]), 1<<20)
+		expect.Equal(t, "size of the last object", len(last.Annotations["padding"]), 1<<20)
 	}
 	fill()
 	s.proxy.DisableRangeStream()

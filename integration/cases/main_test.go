@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/go-cmp/cmp"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/apis/example"
 
@@ -152,32 +151,4 @@ func historyWindow(d time.Duration) cacher.Option {
 
 func historyEvents(n int) cacher.Option {
 	return func(s *settings.Settings) { s.HistoryMaxEvents = n }
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func expectEqual[T any](t testing.TB, what string, got, want T) {
-	t.Helper()
-	if diff := cmp.Diff(want, got); diff != "" {
-		t.Errorf("%s (-want +got):\n%s", what, diff)
-	}
-}
-
-func expectAtMost[T int | int32 | int64](t testing.TB, what string, got, limit T) {
-	t.Helper()
-	if got > limit {
-		t.Errorf("%s: %d, want at most %d", what, got, limit)
-	}
-}
-
-func expectContains(t testing.TB, what, text, part string) {
-	t.Helper()
-	if !strings.Contains(text, part) {
-		t.Errorf("%s is %q, which does not mention %q", what, text, part)
-	}
 }

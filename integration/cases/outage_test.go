@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -29,7 +30,7 @@ func TestEtcdRestartDropsWatchersOfAQuietResource(t *testing.T) {
 		awaitCached(t, store, head)
 		etcd.Compact(head - 10)
 		etcd.Restart()
-		must(t, testenv.StateOf(firstAnswer(t, store)).Equal(etcd.State(pods, 0)))
+		expect.NoError(t, testenv.StateOf(firstAnswer(t, store)).Equal(etcd.State(pods, 0)))
 		stream.Expect(t, watch.Added, store.MustCreate(t, testenv.Pod(fmt.Sprint("ns/after-", i))))
 	}
 }
@@ -72,7 +73,7 @@ func TestWatchesOutliveTroubleInTheCluster(t *testing.T) {
 			return nil
 		})
 		stream.Expect(t, watch.Added, created)
-		expectEqual(t, "a consistent list after "+name, firstAnswer(t, store).Items, writer.MustList(t, testenv.Query{}).Items)
+		expect.Equal(t, "a consistent list after "+name, firstAnswer(t, store).Items, writer.MustList(t, testenv.Query{}).Items)
 	}
 	expectDelivery("start", nil)
 
@@ -102,7 +103,7 @@ func TestUnavoidableRebuildIsExplained(t *testing.T) {
 	s.proxy.CapMessageSize(4 << 10)
 	s.proxy.CutWatches()
 	release()
-	expectContains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "compacted")
+	expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "compacted")
 
 	const cause = "larger than max"
 	began := time.Now()
@@ -117,7 +118,7 @@ func TestUnavoidableRebuildIsExplained(t *testing.T) {
 		t.Errorf("four fills failed within %v", took)
 	}
 	_, err := r.WatchPods(t.Context(), testenv.Query{})
-	expectContains(t, "the answer to a new watch", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, cause)
+	expect.Contains(t, "the answer to a new watch", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, cause)
 
 	s.proxy.CapMessageSize(0)
 	s.etcd.ExpectCurrent(t, r.WaitReady(t))

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -42,21 +43,21 @@ func TestSlowWatchersAreKilledAndDelayOthers(t *testing.T) {
 	write := func(n, size int) (last int64) {
 		for range n {
 			last = s.etcd.Seed(s.pods, []*example.Pod{incompressible("ns/a", size)})
-			must(t, expectEveryRevision(healthy, last, last))
+			expect.NoError(t, expectEveryRevision(healthy, last, last))
 		}
 		return last
 	}
 
 	last := write(burst, 100)
-	expectEqual(t, "lagging watchers", r.status().LaggingWatchers, 2)
-	must(t, expectEveryRevision(paused, start+1, last))
+	expect.Equal(t, "lagging watchers", r.status().LaggingWatchers, 2)
+	expect.NoError(t, expectEveryRevision(paused, start+1, last))
 
 	// Twice the budget passes by, which the paused watcher now keeps up with.
 	for range 2 * budget / large / 8 {
 		from := last + 1
 		last = write(8, large)
-		must(t, expectEveryRevision(paused, from, last))
-		expectAtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget)
+		expect.NoError(t, expectEveryRevision(paused, from, last))
+		expect.AtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget)
 	}
 	for want := start + 1; ; want++ {
 		event, err := dead.Next()
@@ -64,7 +65,7 @@ func TestSlowWatchersAreKilledAndDelayOthers(t *testing.T) {
 			testenv.ExpectStatus(t, err, http.StatusGone)
 			break
 		}
-		expectEqual(t, "revision of an event that waited for the dead watcher", testenv.Revision(event.Pod), want)
+		expect.Equal(t, "revision of an event that waited for the dead watcher", testenv.Revision(event.Pod), want)
 	}
 	awaitWatchers(t, r, 2)
 }
@@ -81,12 +82,12 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		ctx, vanish := context.WithCancel(t.Context())
 		for i := range limit {
 			_, err := r.WatchPods(ctx, queries[i%len(queries)])
-			must(t, err)
+			expect.NoError(t, err)
 		}
 		awaitCached(t, r.Store, s.etcd.Seed(s.pods, testenv.ManyPods("ns", 500, 0)))
 
 		_, err := r.WatchPods(ctx, testenv.Query{})
-		expectContains(t, "the refusal", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, fmt.Sprint(limit, " watchers"))
+		expect.Contains(t, "the refusal", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, fmt.Sprint(limit, " watchers"))
 		if _, ok := apierrors.SuggestsClientDelay(err); !ok {
 			t.Errorf("%v has no Retry-After", err)
 		}
@@ -109,12 +110,12 @@ func TestFloodOfSelectorsIsServedUnindexed(t *testing.T) {
 
 	for i, pod := range pods {
 		q, want := testenv.Query{Labels: fmt.Sprintf("label-%d=yes", i)}, testenv.State{testenv.ID(pod): all[testenv.ID(pod)]}
-		must(t, testenv.StateOf(r.MustList(t, q)).Equal(want))
+		expect.NoError(t, testenv.StateOf(r.MustList(t, q)).Equal(want))
 		state, _ := r.MustWatch(t, q.WatchList()).MustInitial(t)
-		must(t, state.Equal(want))
+		expect.NoError(t, state.Equal(want))
 	}
-	expectEqual(t, "indexes", r.status().Indexes, maxIndexes)
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "indexes", r.status().Indexes, maxIndexes)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 }
 
 // encoder stands in for the HTTP handler's: it has events encode themselves, and counts the work.
@@ -155,12 +156,12 @@ func TestFloodOfEncodingsStaysWithinTheBudget(t *testing.T) {
 	for i := range encodings {
 		stream := r.MustWatch(t, testenv.Query{RV: "0"}.WatchList())
 		sent, err := e.send(stream, runtime.Identifier(fmt.Sprint("encoding-", i)), io.Discard)
-		must(t, err)
+		expect.NoError(t, err)
 		stream.Stop()
-		expectEqual(t, "events", sent, objects)
-		expectAtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget)
+		expect.Equal(t, "events", sent, objects)
+		expect.AtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget)
 	}
-	expectEqual(t, "encodes", e.encodes.Load(), objects*encodings)
+	expect.Equal(t, "encodes", e.encodes.Load(), objects*encodings)
 }
 
 // https://github.com/kubernetes/kubernetes/issues/138728
@@ -193,6 +194,6 @@ func TestMassWatchListStarvesIngestionAndRepeatsEncoding(t *testing.T) {
 		live.Expect(t, watch.Modified, r.MustUpdate(t, "live/a", testenv.Touch))
 	}
 	reading.Wait()
-	expectEqual(t, "encodes", e.encodes.Load(), objects)
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "encodes", e.encodes.Load(), objects)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 }

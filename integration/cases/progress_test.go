@@ -18,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -45,8 +46,8 @@ func TestProgressOvertakesEvents(t *testing.T) {
 	// A bookmark may have promised that nothing was left at that revision, so the watch cannot go on.
 	stream.ExpectError(t, http.StatusGone)
 	list := r.WaitReady(t).MustList(t, testenv.Query{RV: "0"})
-	must(t, testenv.StateOf(list).Equal(s.state()))
-	expectEqual(t, "revision", list.ResourceVersion, late.ResourceVersion)
+	expect.NoError(t, testenv.StateOf(list).Equal(s.state()))
+	expect.Equal(t, "revision", list.ResourceVersion, late.ResourceVersion)
 	expectRebuilt(t, r, "out_of_order")
 }
 
@@ -62,9 +63,9 @@ func TestProgressGoesBackToZero(t *testing.T) {
 		created := r.MustCreate(t, pod)
 		stream.Expect(t, watch.Added, created)
 		bookmark, err := stream.Next()
-		must(t, err)
-		expectEqual(t, "bookmark", bookmark.Pod.ResourceVersion, created.ResourceVersion)
-		expectEqual(t, "cache's revision", r.MustList(t, testenv.Query{RV: "0"}).ResourceVersion, created.ResourceVersion)
+		expect.NoError(t, err)
+		expect.Equal(t, "bookmark", bookmark.Pod.ResourceVersion, created.ResourceVersion)
+		expect.Equal(t, "cache's revision", r.MustList(t, testenv.Query{RV: "0"}).ResourceVersion, created.ResourceVersion)
 	}
 }
 
@@ -83,9 +84,9 @@ func TestProgressRequestIsLostOnce(t *testing.T) {
 	scans, revision := s.proxy.Counts().Scans, s.etcd.WriteElsewhere(1)
 
 	list := r.MustList(t, testenv.Query{})
-	must(t, testenv.StateOf(list).Equal(s.state()))
-	expectEqual(t, "revision", testenv.Revision(list), revision)
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.NoError(t, testenv.StateOf(list).Equal(s.state()))
+	expect.Equal(t, "revision", testenv.Revision(list), revision)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 	if replies.Load() < 2 {
 		t.Error("the request was not repeated")
 	}
@@ -107,13 +108,13 @@ func TestProgressRequestsAreNeverAnswered(t *testing.T) {
 	for range rounds {
 		revision := s.etcd.WriteElsewhere(1)
 		list, err := r.ListPods(ctx, testenv.Query{})
-		must(t, err)
-		must(t, testenv.StateOf(list).Equal(want))
-		expectEqual(t, "revision of a list", testenv.Revision(list), revision)
+		expect.NoError(t, err)
+		expect.NoError(t, testenv.StateOf(list).Equal(want))
+		expect.Equal(t, "revision of a list", testenv.Revision(list), revision)
 		_, err = r.GetPod(ctx, "ns/pod-00000", "")
-		must(t, err)
-		must(t, freshOrRefused(ctx, r, want, revision))
-		must(t, ctx.Err())
+		expect.NoError(t, err)
+		expect.NoError(t, freshOrRefused(ctx, r, want, revision))
+		expect.NoError(t, ctx.Err())
 	}
 	testenv.NewServer(r.Store).StartInformer(t, testenv.Query{}).Await(t, want)
 
@@ -156,7 +157,7 @@ func TestStaleReadsOnALaggingReplica(t *testing.T) {
 		},
 		"list": func(t *testing.T, s *scene, b replica) { s.etcd.ExpectCurrent(t, b.Store) },
 		"watch-list": func(t *testing.T, s *scene, b replica) {
-			must(t, freshOrRefused(t.Context(), b, s.state(), s.etcd.Revision()))
+			expect.NoError(t, freshOrRefused(t.Context(), b, s.state(), s.etcd.Revision()))
 		},
 	}
 	for name, read := range reads {
@@ -169,8 +170,8 @@ func TestStaleReadsOnALaggingReplica(t *testing.T) {
 			a.MustDelete(t, "ns/x")
 
 			stale := b.MustList(t, testenv.Query{RV: "0"})
-			expectEqual(t, "objects at resource version 0", len(stale.Items), 2)
-			must(t, testenv.StateOf(stale).Equal(s.etcd.State(s.pods, testenv.Revision(stale))))
+			expect.Equal(t, "objects at resource version 0", len(stale.Items), 2)
+			expect.NoError(t, testenv.StateOf(stale).Equal(s.etcd.State(s.pods, testenv.Revision(stale))))
 			// The second read meets a cache that is already known to lag.
 			read(t, s, b)
 			read(t, s, b)
@@ -187,12 +188,12 @@ func TestTooLargeResourceVersionOnAnIdleResource(t *testing.T) {
 
 	s.etcd.WriteElsewhere(1000)
 	revision := testenv.Revision(a.MustList(t, testenv.Query{}))
-	expectEqual(t, "revision of a list", testenv.Revision(b.MustList(t, testenv.From(revision))), revision)
+	expect.Equal(t, "revision of a list", testenv.Revision(b.MustList(t, testenv.From(revision))), revision)
 	revision = s.etcd.WriteElsewhere(1)
 	state, at := b.MustWatch(t, testenv.From(revision).WatchList()).MustInitial(t)
-	must(t, state.Equal(s.state()))
-	expectEqual(t, "revision of a watch-list", at, revision)
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.NoError(t, state.Equal(s.state()))
+	expect.Equal(t, "revision of a watch-list", at, revision)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 
 	_, err := hasty.ListPods(t.Context(), testenv.From(revision+1_000_000))
 	if testenv.ExpectStatus(t, err, http.StatusGatewayTimeout); !storage.IsTooLargeResourceVersion(err) {
@@ -237,9 +238,9 @@ func TestConsistentReadsWaitForATick(t *testing.T) {
 				return err
 			})
 		}
-		must(t, group.Wait())
+		expect.NoError(t, group.Wait())
 	}
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 }
 
 // https://github.com/kubernetes/kubernetes/issues/138494
@@ -277,8 +278,8 @@ func TestFallbackTurnsLagIntoAnOutage(t *testing.T) {
 	})
 	releaseScans()
 	listing.Wait()
-	expectEqual(t, "lists served", served.Load(), gate)
-	expectEqual(t, "most scans at once", s.proxy.Counts().PeakScans, gate)
+	expect.Equal(t, "lists served", served.Load(), gate)
+	expect.Equal(t, "most scans at once", s.proxy.Counts().PeakScans, gate)
 
 	releaseWatches()
 	s.etcd.ExpectCurrent(t, r.Store)

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -69,12 +70,12 @@ func TestRelistStormAfterRestart(t *testing.T) {
 				if informer.Lists.Load()+informer.WatchLists.Load() > 1 {
 					relisted++
 				} else {
-					expectEqual(t, "changes that an informer saw", informer.Changes.Load(), 1+missed)
+					expect.Equal(t, "changes that an informer saw", informer.Changes.Load(), 1+missed)
 				}
 			}
-			expectEqual(t, "informers that relisted", relisted, map[bool]int{true: informers}[c.compacted])
+			expect.Equal(t, "informers that relisted", relisted, map[bool]int{true: informers}[c.compacted])
 			// One backfill serves everybody. It starts again if it runs into a compaction.
-			expectAtMost(t, "watches on etcd", s.proxy.Counts().WatchesCreated-before.WatchesCreated, ownWatches+2)
+			expect.AtMost(t, "watches on etcd", s.proxy.Counts().WatchesCreated-before.WatchesCreated, ownWatches+2)
 		})
 	}
 }
@@ -135,12 +136,12 @@ func TestBackfillReplaysWhatWatchersMissed(t *testing.T) {
 			got, want := r.MustWatch(t, q), witness.MustWatch(t, q)
 			for name := ""; name != last.Name; {
 				event, err := want.Next()
-				must(t, err)
+				expect.NoError(t, err)
 				got.Expect(t, event.Type, event.Pod)
 				name = event.Pod.Name
 			}
 		}
-		must(t, testenv.StateOf(r.MustList(t, testenv.At(revisions[i]))).Equal(s.etcd.State(s.pods, revisions[i])))
+		expect.NoError(t, testenv.StateOf(r.MustList(t, testenv.At(revisions[i]))).Equal(s.etcd.State(s.pods, revisions[i])))
 	}
 }
 
@@ -162,7 +163,7 @@ func TestBackfillIsCapped(t *testing.T) {
 			}
 			r := s.open(c.option)
 			r.MustWatch(t, testenv.From(first)).ExpectError(t, http.StatusGone)
-			must(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-5)), last-4, last))
+			expect.NoError(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-5)), last-4, last))
 		})
 	}
 }
@@ -174,7 +175,7 @@ func TestNoBackfillAfterItsWindow(t *testing.T) {
 	r := s.open(func(s *settings.Settings) { s.BackfillWindow = 0 })
 	awaitOwnWatches(t, s)
 	r.MustWatch(t, testenv.From(before)).ExpectError(t, http.StatusGone)
-	expectEqual(t, "watches on etcd", s.proxy.Counts().WatchesCreated, ownWatches)
+	expect.Equal(t, "watches on etcd", s.proxy.Counts().WatchesCreated, ownWatches)
 }
 
 func TestBackfillStopsAtCompaction(t *testing.T) {
@@ -186,7 +187,7 @@ func TestBackfillStopsAtCompaction(t *testing.T) {
 	deleted := writer.MustDelete(t, "ns/a")
 	// etcd's own automatic compaction announces nothing.
 	_, err := s.etcd.Client.Compact(t.Context(), compacted)
-	must(t, err)
+	expect.NoError(t, err)
 
 	r := s.open()
 	r.MustWatch(t, testenv.From(tooOld)).ExpectError(t, http.StatusGone)
@@ -217,7 +218,7 @@ func TestStuckBackfillDelaysNothingAndGivesUp(t *testing.T) {
 		return nil
 	})
 	s.etcd.WriteElsewhere(1)
-	must(t, r.ReadinessCheck())
+	expect.NoError(t, r.ReadinessCheck())
 	s.etcd.ExpectCurrent(t, r.Store)
 	r.watchNow(t, testenv.Query{}).Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/live")))
 	if len(waiting) > 0 {

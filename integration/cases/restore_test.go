@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -36,8 +37,8 @@ func TestEtcdRestoredFromBackup(t *testing.T) {
 
 			s.etcd.Restore(backup, c.options)
 			s.etcd.Seed(s.pods, []*example.Pod{testenv.Pod("kept/z")})
-			must(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
-			expectContains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, c.cause)
+			expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+			expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, c.cause)
 			informer.Await(t, s.state())
 
 			r.WaitReady(t)
@@ -71,8 +72,8 @@ func TestNewClusterIDIsNoticedBeforeAnyRead(t *testing.T) {
 	s := newScene(t)
 	r, stream, backup := s.overtaken(noHeartbeat, cacher.WithAuditInterval(0))
 	s.etcd.Restore(backup, testenv.RestoreOptions{NewClusterID: true})
-	must(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
-	expectContains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "cluster")
+	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+	expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "cluster")
 }
 
 // Neither the revision nor the cluster's ID gives this restore away.
@@ -81,7 +82,7 @@ func TestAuditFindsARestoreThatOvertookTheCache(t *testing.T) {
 	r, stream, backup := s.overtaken(cacher.WithAuditInterval(200 * time.Millisecond))
 	s.etcd.Restore(backup, testenv.RestoreOptions{})
 	stream.ExpectError(t, http.StatusGone)
-	must(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
 }
 
 // The objects have the same revision in both histories, so etcd's own check would let a write
@@ -100,12 +101,12 @@ func TestNoWriteIsDecidedOnStateFromBeforeARestore(t *testing.T) {
 	s.etcd.Restore(backup, testenv.RestoreOptions{})
 	stream.ExpectError(t, http.StatusGone)
 
-	expectEqual(t, "updated object", r.MustUpdate(t, "ns/pod-00000", testenv.Touch).Labels["history"], "kept")
-	expectEqual(t, "deleted object", r.MustDelete(t, "ns/pod-00001").Labels["history"], "kept")
+	expect.Equal(t, "updated object", r.MustUpdate(t, "ns/pod-00000", testenv.Touch).Labels["history"], "kept")
+	expect.Equal(t, "deleted object", r.MustDelete(t, "ns/pod-00001").Labels["history"], "kept")
 	r.MustUpdate(t, "ns/pod-00002", testenv.SetLabels("history=lost"))
 	stored, err := s.direct().GetPod(t.Context(), "ns/pod-00002", "")
-	must(t, err)
-	expectEqual(t, "object after an update that the cache would call a no-op", stored.Labels["history"], "lost")
+	expect.NoError(t, err)
+	expect.Equal(t, "object after an update that the cache would call a no-op", stored.Labels["history"], "lost")
 	if _, err := r.GetPod(t.Context(), "ns/pod-00001", "0"); !storage.IsNotFound(err) {
 		t.Errorf("a get of the deleted object gave %v", err)
 	}

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -33,9 +34,9 @@ func TestDecodedObjectsCostSeveralTimesTheirSize(t *testing.T) {
 	r := s.open(cacher.WithMemoryBudget(budget))
 	for range 1 + 5 {
 		memory := r.status().Memory
-		expectAtMost(t, "bytes of entries", memory.Entries, objects*size*3/2)
-		expectAtMost(t, "bytes of history", memory.History, budget)
-		expectEqual(t, "bytes of forms that nobody asked for", memory.Decoded+memory.Frames, 0)
+		expect.AtMost(t, "bytes of entries", memory.Entries, objects*size*3/2)
+		expect.AtMost(t, "bytes of history", memory.History, budget)
+		expect.Equal(t, "bytes of forms that nobody asked for", memory.Decoded+memory.Frames, 0)
 		awaitCached(t, r.Store, writeAll())
 	}
 }
@@ -70,9 +71,9 @@ func TestLabelSelectorsScanEverything(t *testing.T) {
 	}
 
 	list := &example.PodList{}
-	must(t, r.GetList(t.Context(), r.Key("ns"), options(7), list))
-	expectEqual(t, "matches", len(list.Items), podsPerJob)
-	expectEqual(t, "objects evaluated for a list", evaluations.Load(), podsPerJob)
+	expect.NoError(t, r.GetList(t.Context(), r.Key("ns"), options(7), list))
+	expect.Equal(t, "matches", len(list.Items), podsPerJob)
+	expect.Equal(t, "objects evaluated for a list", evaluations.Load(), podsPerJob)
 
 	var streams []testenv.Stream
 	for round, watchers := range []int{50, jobs} {
@@ -81,7 +82,7 @@ func TestLabelSelectorsScanEverything(t *testing.T) {
 			opts := options(job)
 			opts.ResourceVersion = now
 			w, err := r.Watch(t.Context(), r.Key("ns"), opts)
-			must(t, err)
+			expect.NoError(t, err)
 			streams = append(streams, testenv.Stream{Interface: w})
 		}
 		id := testenv.ID(pods[round*jobs+1])
@@ -147,26 +148,26 @@ func TestOneEtcdClientPerResource(t *testing.T) {
 			if i%10 == 0 {
 				_, got = store.MustWatch(t, testenv.Query{}.WatchList()).MustInitial(t)
 			}
-			expectEqual(t, "revision of an idle resource", got, revision)
+			expect.Equal(t, "revision of an idle resource", got, revision)
 		}
 		return revision
 	}
 	etcd.Compact(expectFresh(idle))
 	etcd.Compact(expectFresh(idle))
-	expectAtMost(t, "connections", proxy.Counts().Connections, maxConnections)
+	expect.AtMost(t, "connections", proxy.Counts().Connections, maxConnections)
 
 	for _, store := range idle[:resources/2] {
 		store.Destroy()
 	}
 	expectFresh(idle[resources/2:])
-	expectEqual(t, "scans of etcd since the fills", proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans of etcd since the fills", proxy.Counts().Scans, scans)
 	for _, store := range idle[resources/2:] {
 		store.Destroy()
 	}
 	heat()
 	awaitStreams(ownWatches)
-	expectEqual(t, "resources in the status", len(replica.Status().Resources), 1)
-	must(t, testenv.FindLeaks(alone))
+	expect.Equal(t, "resources in the status", len(replica.Status().Resources), 1)
+	expect.NoError(t, testenv.FindLeaks(alone))
 
 	hot.Destroy()
 	testenv.Eventually(t, func() error {

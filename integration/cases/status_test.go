@@ -8,6 +8,7 @@ import (
 	"k8s.io/component-base/metrics/testutil"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -31,12 +32,12 @@ func expectRebuilt(t *testing.T, r replica, cause string) {
 	t.Helper()
 	r.WaitReady(t)
 	resource := r.Resource.Config.GroupResource.Resource
-	expectEqual(t, "rebuilds", r.status().Rebuilds, 1)
+	expect.Equal(t, "rebuilds", r.status().Rebuilds, 1)
 	if len(testenv.Logged(fmt.Sprintf("%q", resource), "rebuilding", cause)) == 0 {
 		t.Errorf("the log does not give %q as the cause of a rebuild: %q", cause, testenv.Logged(resource))
 	}
 	families, err := legacyregistry.DefaultGatherer.Gather()
-	must(t, err)
+	expect.NoError(t, err)
 	var counted float64
 	for _, family := range families {
 		for _, metric := range family.GetMetric() {
@@ -45,5 +46,5 @@ func expectRebuilt(t *testing.T, r replica, cause string) {
 			}
 		}
 	}
-	expectEqual(t, "rebuilds counted as "+cause, counted, 1)
+	expect.Equal(t, "rebuilds counted as "+cause, counted, 1)
 }

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -29,18 +30,18 @@ func expectUnreadable(t *testing.T, r replica, id string) {
 		for _, q := range []testenv.Query{{}, {Namespace: namespace}, {Namespace: namespace, Name: name}, {Labels: "app=none"}} {
 			q.RV = resourceVersion
 			_, err := r.ListPods(t.Context(), q)
-			expectContains(t, fmt.Sprintf("the answer to list %+v", q), fmt.Sprint(err), id)
+			expect.Contains(t, fmt.Sprintf("the answer to list %+v", q), fmt.Sprint(err), id)
 
 			_, _, err = r.MustWatch(t, q.WatchList()).Initial()
 			status := testenv.ExpectStatus(t, err, http.StatusInternalServerError)
-			expectContains(t, fmt.Sprintf("the answer to watch-list %+v", q), status.Message, id)
+			expect.Contains(t, fmt.Sprintf("the answer to watch-list %+v", q), status.Message, id)
 		}
 	}
 }
 
 func unsafeDelete(t *testing.T, r replica, id string) {
 	t.Helper()
-	must(t, r.Delete(t.Context(), r.Key(id), &example.Pod{}, nil, storage.ValidateAllObjectFunc, nil,
+	expect.NoError(t, r.Delete(t.Context(), r.Key(id), &example.Pod{}, nil, storage.ValidateAllObjectFunc, nil,
 		storage.DeleteOptions{ExpectTransformOrDecodeError: true}))
 }
 
@@ -59,11 +60,11 @@ func TestOneUnreadableObjectBlocksTheResource(t *testing.T) {
 
 			expectUnreadable(t, r, "bad/x")
 			scans := s.proxy.Counts().Scans
-			must(t, testenv.StateOf(r.MustList(t, testenv.Query{Namespace: "good"})).Equal(good))
+			expect.NoError(t, testenv.StateOf(r.MustList(t, testenv.Query{Namespace: "good"})).Equal(good))
 			elsewhere := r.MustWatch(t, testenv.Query{Namespace: "good"}.WatchList())
 			state, _ := elsewhere.MustInitial(t)
-			must(t, state.Equal(good))
-			expectEqual(t, "scans of etcd for other namespaces", s.proxy.Counts().Scans, scans)
+			expect.NoError(t, state.Equal(good))
+			expect.Equal(t, "scans of etcd for other namespaces", s.proxy.Counts().Scans, scans)
 			elsewhere.Expect(t, watch.Modified, r.MustUpdate(t, "good/pod-00000", testenv.Touch))
 
 			informer := testenv.NewServer(r.Store).StartInformer(t, testenv.Query{})
@@ -90,18 +91,18 @@ func TestObjectBecomesUnreadableUnderWatchers(t *testing.T) {
 	s.etcd.Put(s.pods.EtcdKey("bad/x"), testenv.EncryptionPrefix("k1")+"not what that key would write")
 	for _, stream := range []testenv.Stream{covering, r.MustWatch(t, testenv.From(before))} {
 		status := stream.ExpectError(t, http.StatusInternalServerError)
-		expectEqual(t, "reason", status.Reason, metav1.StatusReasonStoreReadError)
-		expectContains(t, "the watcher's error", status.Message, "bad/x")
+		expect.Equal(t, "reason", status.Reason, metav1.StatusReasonStoreReadError)
+		expect.Contains(t, "the watcher's error", status.Message, "bad/x")
 	}
 	expectUnreadable(t, r, "bad/x")
-	must(t, testenv.StateOf(r.MustList(t, testenv.At(before))).Equal(s.etcd.State(s.pods, before)))
+	expect.NoError(t, testenv.StateOf(r.MustList(t, testenv.At(before))).Equal(s.etcd.State(s.pods, before)))
 
 	// Paging works up to the object, and does not step over it.
 	q := testenv.Query{Limit: 1}
 	for {
 		page, err := r.ListPods(t.Context(), q)
 		if err != nil {
-			expectContains(t, "the page's error", err.Error(), "bad/x")
+			expect.Contains(t, "the page's error", err.Error(), "bad/x")
 			break
 		}
 		if q.Continue = page.Continue; q.Continue == "" {
@@ -130,8 +131,8 @@ func TestPassingKMSFailureHeals(t *testing.T) {
 
 	// Nothing is written from here on, so the cache has to try again by itself.
 	informer.Await(t, s.state())
-	expectEqual(t, "objects found by label", len(r.MustList(t, testenv.Query{Labels: "app=web"}).Items), 1)
-	expectEqual(t, "unreadable objects", r.status().Unreadable, 0)
+	expect.Equal(t, "objects found by label", len(r.MustList(t, testenv.Query{Labels: "app=web"}).Items), 1)
+	expect.Equal(t, "unreadable objects", r.status().Unreadable, 0)
 	elsewhere.Expect(t, watch.Modified, r.MustUpdate(t, "ns/pod-00000", testenv.Touch))
 }
 
@@ -146,7 +147,7 @@ func TestFailingConversionWebhookCausesAHotLoop(t *testing.T) {
 	r := s.start(patient)
 
 	// Clients that keep asking must not turn into calls to the webhook.
-	stop := every(t, 20*time.Millisecond, func(ctx context.Context) error {
+	stop := testenv.Repeat(t, 20*time.Millisecond, func(ctx context.Context) error {
 		if _, err := r.ListPods(ctx, testenv.Query{}); err == nil {
 			return errors.New("a list succeeded while nothing can be decoded")
 		}
@@ -160,9 +161,9 @@ func TestFailingConversionWebhookCausesAHotLoop(t *testing.T) {
 	})
 	time.Sleep(outage)
 	stop()
-	expectAtMost(t, "scans of etcd", s.proxy.Counts().Scans, attempts)
-	expectAtMost(t, "calls to the webhook", codec.Decodes.Load(), attempts*objects)
+	expect.AtMost(t, "scans of etcd", s.proxy.Counts().Scans, attempts)
+	expect.AtMost(t, "calls to the webhook", codec.Decodes.Load(), attempts*objects)
 
 	codec.Failing.Store(false)
-	must(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
 }

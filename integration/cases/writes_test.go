@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -27,18 +28,18 @@ func TestKeyRotationDoesNotReencrypt(t *testing.T) {
 	created := r.MustCreate(t, testenv.Pod("ns/a"))
 	s.etcd.ExpectCurrent(t, r.Store)
 	unchanged := func(*example.Pod) {}
-	expectEqual(t, "no-op update before the rotation", r.MustUpdate(t, "ns/a", unchanged), created)
+	expect.Equal(t, "no-op update before the rotation", r.MustUpdate(t, "ns/a", unchanged), created)
 
 	keys.Replace(testenv.Encryption(t, "k2", "k1"))
 	rewritten := r.MustUpdate(t, "ns/a", unchanged)
 	stored, err := s.etcd.Client.Get(t.Context(), s.pods.EtcdKey("ns/a"))
-	must(t, err)
+	expect.NoError(t, err)
 	if value := string(stored.Kvs[0].Value); !strings.HasPrefix(value, testenv.EncryptionPrefix("k2")) {
 		t.Errorf("etcd still holds %.24q", value)
 	}
-	expectEqual(t, "revision of the rewrite", testenv.Revision(rewritten), testenv.Revision(created)+1)
-	expectEqual(t, "second no-op update", r.MustUpdate(t, "ns/a", unchanged), rewritten)
-	expectEqual(t, "etcd's revision", s.etcd.Revision(), testenv.Revision(rewritten))
+	expect.Equal(t, "revision of the rewrite", testenv.Revision(rewritten), testenv.Revision(created)+1)
+	expect.Equal(t, "second no-op update", r.MustUpdate(t, "ns/a", unchanged), rewritten)
+	expect.Equal(t, "etcd's revision", s.etcd.Revision(), testenv.Revision(rewritten))
 }
 
 // https://github.com/kubernetes/kubernetes/pull/94002
@@ -62,8 +63,8 @@ func TestPagedListsAreInconsistentOrSentToEtcd(t *testing.T) {
 		if page == 0 {
 			revision = testenv.Revision(list)
 		}
-		expectEqual(t, "revision of a page", testenv.Revision(list), revision)
-		expectAtMost(t, "size of a page", int64(len(list.Items)), q.Limit)
+		expect.Equal(t, "revision of a page", testenv.Revision(list), revision)
+		expect.AtMost(t, "size of a page", int64(len(list.Items)), q.Limit)
 		union, q.Continue, tokens = append(union, list.Items...), list.Continue, append(tokens, list.Continue)
 
 		// Objects ahead of the reader leave the selection, enter it, vanish and appear.
@@ -76,8 +77,8 @@ func TestPagedListsAreInconsistentOrSentToEtcd(t *testing.T) {
 	}
 	exact := testenv.At(revision)
 	exact.Labels = q.Labels
-	expectEqual(t, "the pages together", union, direct.MustList(t, exact).Items)
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "the pages together", union, direct.MustList(t, exact).Items)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 
 	s.etcd.Compact(revision + 1)
 	q.Continue = tokens[0]
@@ -103,14 +104,14 @@ func TestUncachedEventsOverloadEtcd(t *testing.T) {
 
 	var lists atomic.Int32
 	for range listers {
-		defer every(t, 200*time.Millisecond, func(ctx context.Context) error {
+		defer testenv.Repeat(t, 200*time.Millisecond, func(ctx context.Context) error {
 			lists.Add(1)
 			_, err := r.ListPods(ctx, testenv.Query{})
 			return err
 		})()
 	}
 	pending := testenv.ManyPods("ns", events, 0)
-	defer every(t, time.Second/500, func(ctx context.Context) error {
+	defer testenv.Repeat(t, time.Second/500, func(ctx context.Context) error {
 		if len(pending) == 0 {
 			return nil
 		}
@@ -125,8 +126,8 @@ func TestUncachedEventsOverloadEtcd(t *testing.T) {
 	state := testenv.State{}
 	for expired := 0; expired < events; {
 		event, err := stream.Next()
-		must(t, err)
-		must(t, state.Apply(event))
+		expect.NoError(t, err)
+		expect.NoError(t, state.Apply(event))
 		if event.Type == watch.Deleted {
 			expired++
 		}
@@ -134,7 +135,7 @@ func TestUncachedEventsOverloadEtcd(t *testing.T) {
 	if lists.Load() < listers {
 		t.Errorf("there were only %d lists", lists.Load())
 	}
-	expectEqual(t, "scans of etcd", s.proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans of etcd", s.proxy.Counts().Scans, scans)
 	testenv.Eventually(t, func() error {
 		if status := r.status(); status.Objects > 0 || budgeted(status.Memory) > 0 {
 			return fmt.Errorf("with every object gone the cache still has %+v", status)

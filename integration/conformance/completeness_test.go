@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // TestUpstreamSuiteIsComplete reads upstream's source, so that moving to a release with new
@@ -37,10 +39,10 @@ func TestUpstreamSuiteIsComplete(t *testing.T) {
 		if stock.Len() == 0 {
 			t.Errorf("found no test that stock's %s runs", l.name)
 		}
-		expectEqual(t, "tests that stock's "+l.name+" runs and ours does not", sets.List(stock.Difference(ours)), sets.List(listed))
+		expect.Equal(t, "tests that stock's "+l.name+" runs and ours does not", sets.List(stock.Difference(ours)), sets.List(listed))
 		accounted, omitted = accounted.Union(ours).Union(listed), omitted+listed.Len()
 	}
-	expectEqual(t, "tests that are run or listed", sets.List(accounted), sets.List(exported))
+	expect.Equal(t, "tests that are run or listed", sets.List(accounted), sets.List(exported))
 	if omitted > maxLeftOut {
 		t.Errorf("%d tests are left out, and at most %d may be", omitted, maxLeftOut)
 	}
@@ -91,7 +93,7 @@ func inspect(t *testing.T, patterns []string, visit func(ast.Node)) {
 		}
 		for _, path := range paths {
 			file, err := parser.ParseFile(token.NewFileSet(), path, nil, parser.SkipObjectResolution)
-			must(t, err)
+			expect.NoError(t, err)
 			for node := range ast.Preorder(file) {
 				visit(node)
 			}

@@ -23,6 +23,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -53,13 +54,13 @@ func TestLeasesAreReused(t *testing.T) {
 		store := l.open(t, pods)
 		leaseOf := func(id string) clientv3.LeaseID {
 			resp, err := etcd.Client.Get(t.Context(), pods.EtcdKey(id))
-			must(t, err)
+			expect.NoError(t, err)
 			return clientv3.LeaseID(resp.Kvs[0].Lease)
 		}
 		create := func(pod *example.Pod, ttl int64) clientv3.LeaseID {
-			must(t, store.Create(t.Context(), store.Key(testenv.ID(pod)), pod, nil, uint64(ttl)))
+			expect.NoError(t, store.Create(t.Context(), store.Key(testenv.ID(pod)), pod, nil, uint64(ttl)))
 			lease, err := etcd.Client.TimeToLive(t.Context(), leaseOf(testenv.ID(pod)))
-			must(t, err)
+			expect.NoError(t, err)
 			if longest := ttl + pods.Config.LeaseManagerConfig.ReuseDurationSeconds; lease.GrantedTTL < ttl || lease.GrantedTTL > longest {
 				t.Errorf("an object with a TTL of %d s has a lease of %d s", ttl, lease.GrantedTTL)
 			}
@@ -70,11 +71,11 @@ func TestLeasesAreReused(t *testing.T) {
 		for _, pod := range testenv.ManyPods("ns", 2*objectsPerLease+1, 0) {
 			leases = append(leases, create(pod, hour))
 		}
-		expectEqual(t, "leases for two full sets of objects and one more", len(slices.Compact(leases)), 3)
+		expect.Equal(t, "leases for two full sets of objects and one more", len(slices.Compact(leases)), 3)
 		create(testenv.Pod("ns/shorter"), hour/2)
 		create(testenv.Pod("ns/longer"), 2*hour)
 		store.MustUpdate(t, "ns/longer", testenv.Touch)
-		expectEqual(t, "lease after an update without a TTL", leaseOf("ns/longer"), clientv3.NoLease)
+		expect.Equal(t, "lease after an update without a TTL", leaseOf("ns/longer"), clientv3.NoLease)
 	})
 }
 
@@ -120,7 +121,7 @@ func TestCompactsBesideStock(t *testing.T) {
 			}
 			for _, event := range resp.Events {
 				announced, err := strconv.ParseInt(string(event.Kv.Value), 10, 64)
-				must(t, err)
+				expect.NoError(t, err)
 				if announced >= event.Kv.ModRevision || announced < previous {
 					t.Fatalf("revision %d announces %d, after %d was announced", event.Kv.ModRevision, announced, previous)
 				}
@@ -138,7 +139,7 @@ func TestCompactionSurvivesLosingItsKey(t *testing.T) {
 	store := crowsnest.OpenUncached(t, pods, nil)
 	awaitCompactor(t, etcd, store)
 	_, err := etcd.Client.Delete(t.Context(), "compact_rev_key")
-	must(t, err)
+	expect.NoError(t, err)
 	awaitCompactor(t, etcd, store)
 }
 
@@ -149,9 +150,9 @@ func TestEgressDialerIsUsed(t *testing.T) {
 		configured := testenv.ReserveAddress(t)
 		transport := testenv.TransportTo("http://" + configured)
 		transport.EgressLookup = func(network egressselector.NetworkContext) (utilnet.DialFunc, error) {
-			expectEqual(t, "egress selection", network, egressselector.Etcd.AsNetworkContext())
+			expect.Equal(t, "egress selection", network, egressselector.Etcd.AsNetworkContext())
 			return func(ctx context.Context, network, address string) (net.Conn, error) {
-				expectEqual(t, "dialed address", address, configured)
+				expect.Equal(t, "dialed address", address, configured)
 				return new(net.Dialer).DialContext(ctx, network, strings.TrimPrefix(etcd.Endpoints()[0], "http://"))
 			}, nil
 		}
@@ -169,7 +170,7 @@ func TestEtcdRequestsAreTraced(t *testing.T) {
 
 		ctx, request := provider.Tracer("test").Start(t.Context(), "request")
 		_, err := store.CreatePod(ctx, testenv.Pod("ns/a"))
-		must(t, err)
+		expect.NoError(t, err)
 		request.End()
 		var names []string
 		for _, span := range spans.Ended() {
@@ -229,7 +230,7 @@ func TestFillByPagesShowsOneRevision(t *testing.T) {
 	list := store.MustList(t, testenv.Query{RV: "0"})
 	stop()
 
-	must(t, testenv.StateOf(list).Equal(etcd.State(pods, testenv.Revision(list))))
+	expect.NoError(t, testenv.StateOf(list).Equal(etcd.State(pods, testenv.Revision(list))))
 	etcd.ExpectCurrent(t, store)
 	if counts := proxy.Counts(); counts.Scans < 2 || counts.StreamedScans > 0 {
 		t.Errorf("12 MB were not read in pages: %+v", counts)
@@ -255,6 +256,6 @@ func TestFeedResumesAfterCut(t *testing.T) {
 		stream.Expect(t, watch.Added, lost)
 		stream.Expect(t, watch.Modified, missed)
 	}
-	expectEqual(t, "scans of etcd", proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans of etcd", proxy.Counts().Scans, scans)
 	etcd.ExpectCurrent(t, store)
 }

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/feature"
 	"k8s.io/apiserver/pkg/util/flowcontrol"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -28,7 +29,7 @@ func TestWatchesReleaseTheirSeats(t *testing.T) {
 		} {
 			signal := make(seatRelease, 1)
 			stream, err := store.WatchPods(flowcontrol.WithInitializationSignal(t.Context(), signal), q)
-			must(t, err)
+			expect.NoError(t, err)
 			for released, timeout := false, time.After(testenv.Timeout); !released; {
 				select {
 				case <-signal:
@@ -84,7 +85,7 @@ func TestStatsGiveCountAndStoredSize(t *testing.T) {
 		writer.MustCreate(t, pod)
 	}
 	stored, err := etcd.Client.Get(t.Context(), pods.EtcdKey("ns"), clientv3.WithPrefix())
-	must(t, err)
+	expect.NoError(t, err)
 	var total int64
 	for _, kv := range stored.Kvs {
 		total += int64(len(kv.Value))
@@ -95,6 +96,6 @@ func TestStatsGiveCountAndStoredSize(t *testing.T) {
 	store := crowsnest.NewReplica(t).Start(pods)
 	defer time.AfterFunc(100*time.Millisecond, release).Stop()
 	stats, err := store.Stats(t.Context())
-	must(t, err)
-	expectEqual(t, "stats", stats, storage.Stats{ObjectCount: stored.Count, EstimatedAverageObjectSizeBytes: total / stored.Count})
+	expect.NoError(t, err)
+	expect.Equal(t, "stats", stats, storage.Stats{ObjectCount: stored.Count, EstimatedAverageObjectSizeBytes: total / stored.Count})
 }

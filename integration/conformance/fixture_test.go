@@ -22,6 +22,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/value"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -165,17 +166,17 @@ func (f *fixture) historyCompaction() storagetesting.Compaction {
 func (f *fixture) checkStored(ctx context.Context, t *testing.T, key string) {
 	key = path.Join("/", f.resource.Config.Prefix, key)
 	resp, err := f.etcd.Client.Get(ctx, key)
-	must(t, err)
+	expect.NoError(t, err)
 	if len(resp.Kvs) != 1 {
 		t.Fatalf("etcd has no key %q", key)
 	}
 	data := resp.Kvs[0].Value
 	if f.resource.Config.Transformer != nil {
 		data, _, err = f.prefixer.TransformFromStorage(ctx, data, value.DefaultContext(key))
-		must(t, err)
+		expect.NoError(t, err)
 	}
 	pod := &example.Pod{}
-	must(t, runtime.DecodeInto(testenv.ProtobufCodec, data, pod))
+	expect.NoError(t, runtime.DecodeInto(testenv.ProtobufCodec, data, pod))
 	if pod.ResourceVersion != "" || pod.GetSelfLink() != "" {
 		t.Errorf("%s is stored with resourceVersion %q and selfLink %q", key, pod.ResourceVersion, pod.GetSelfLink())
 	}
@@ -192,7 +193,7 @@ func (f *fixture) checkCalls() storagetesting.CallsValidation {
 		t.Helper()
 		requests := int(f.scans.Swap(0))
 		if f.layer.cached {
-			expectEqual(t, "list requests to etcd", requests, 0)
+			expect.Equal(t, "list requests to etcd", requests, 0)
 			return
 		}
 		want := 1
@@ -204,7 +205,7 @@ func (f *fixture) checkCalls() storagetesting.CallsValidation {
 		if most := map[bool]int{true: want, false: 2 * want}[etcdStreams(t)]; requests < want || requests > most {
 			t.Errorf("%d list requests went to etcd, want %d to %d", requests, want, most)
 		}
-		expectEqual(t, "objects read", f.prefixer.GetReadsAndReset(), objects)
+		expect.Equal(t, "objects read", f.prefixer.GetReadsAndReset(), objects)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -34,11 +35,11 @@ func TestRebuildingObjectsCallsNoTransformerOrCodec(t *testing.T) {
 
 	for range 3 {
 		for _, q := range []testenv.Query{{}, {Labels: "app=web"}, {Limit: 10}, testenv.At(filled)} {
-			expectEqual(t, fmt.Sprintf("list %+v", q), store.MustList(t, q), stock.MustList(t, q))
+			expect.Equal(t, fmt.Sprintf("list %+v", q), store.MustList(t, q), stock.MustList(t, q))
 		}
 		got, err := store.GetPod(t.Context(), "ns/pod-00001", "0")
-		must(t, err)
-		expectEqual(t, "get", got, updated)
+		expect.NoError(t, err)
+		expect.Equal(t, "get", got, updated)
 
 		replay, initial := store.MustWatch(t, testenv.From(filled)), store.MustWatch(t, testenv.Query{}.WatchList())
 		replay.Expect(t, watch.Modified, updated)
@@ -54,6 +55,6 @@ func TestRebuildingObjectsCallsNoTransformerOrCodec(t *testing.T) {
 			return nil
 		})
 	}
-	expectEqual(t, "values decrypted", transformer.Reads.Load(), objects+1)
-	expectEqual(t, "values decoded", codec.Decodes.Load(), objects+1)
+	expect.Equal(t, "values decrypted", transformer.Reads.Load(), objects+1)
+	expect.Equal(t, "values decoded", codec.Decodes.Load(), objects+1)
 }

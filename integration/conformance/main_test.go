@@ -3,8 +3,6 @@ package conformance
 import (
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
-
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
@@ -54,18 +52,4 @@ func startProxied(t *testing.T) (*testenv.Etcd, *testenv.Proxy, *testenv.Resourc
 	etcd := testenv.StartEtcd(t)
 	proxy := testenv.StartProxy(t, etcd.Members[0])
 	return etcd, proxy, testenv.Pods(proxy.Transport())
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func expectEqual[T any](t testing.TB, what string, got, want T) {
-	t.Helper()
-	if diff := cmp.Diff(want, got); diff != "" {
-		t.Errorf("%s (-want +got):\n%s", what, diff)
-	}
 }

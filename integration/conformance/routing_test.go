@@ -12,6 +12,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	storageerrors "k8s.io/apiserver/pkg/storage/errors"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -44,10 +45,10 @@ func TestRequestsBeforeTheCacheIsReady(t *testing.T) {
 
 	for _, resourceVersion := range []string{"", "0", first.ResourceVersion} {
 		got, err := store.GetPod(t.Context(), "ns/a", resourceVersion)
-		must(t, err)
-		expectEqual(t, "get at "+resourceVersion, got, first)
+		expect.NoError(t, err)
+		expect.Equal(t, "get at "+resourceVersion, got, first)
 	}
-	expectEqual(t, "small list", store.MustList(t, testenv.Query{Namespace: "ns", Limit: 1}).Items, []example.Pod{*first})
+	expect.Equal(t, "small list", store.MustList(t, testenv.Query{Namespace: "ns", Limit: 1}).Items, []example.Pod{*first})
 	store.MustCreate(t, testenv.Pod("ns/c"))
 	store.MustUpdate(t, "ns/c", testenv.Touch)
 	store.MustDelete(t, "ns/b")
@@ -73,7 +74,7 @@ func TestRequestsBeforeTheCacheIsReady(t *testing.T) {
 
 	close(proceed)
 	etcd.ExpectCurrent(t, store.WaitReady(t))
-	must(t, replica.ReadyzCheck().Check(nil))
+	expect.NoError(t, replica.ReadyzCheck().Check(nil))
 }
 
 func TestFutureRevisionGets504(t *testing.T) {
@@ -108,7 +109,7 @@ func TestMalformedRequestGets400(t *testing.T) {
 		store.MustCreate(t, testenv.Pod("ns/b"))
 		token := store.MustList(t, testenv.Query{Limit: 1}).Continue
 		climbing, err := storage.EncodeContinue("/pods/../secrets/a", "/pods/", 2)
-		must(t, err)
+		expect.NoError(t, err)
 		for _, q := range []testenv.Query{
 			{RV: "soon"}, {RV: "-1"}, {RV: "1.5", Match: metav1.ResourceVersionMatchExact}, {RV: "99999999999999999999"},
 			{Limit: 1, Continue: "not base64"}, {Limit: 1, Continue: "e30"}, {Limit: 1, Continue: climbing},
@@ -136,18 +137,18 @@ func TestPagesComeFromCacheWhileHistoryCoversThem(t *testing.T) {
 		t.Helper()
 		for q := (testenv.Query{Limit: 4, Continue: first.Continue}); q.Continue != ""; {
 			page := store.MustList(t, q)
-			expectEqual(t, "page", page, stock.MustList(t, q))
+			expect.Equal(t, "page", page, stock.MustList(t, q))
 			q.Continue = page.Continue
 		}
 		exact := testenv.At(testenv.Revision(first))
-		expectEqual(t, "exact list", store.MustList(t, exact), stock.MustList(t, exact))
+		expect.Equal(t, "exact list", store.MustList(t, exact), stock.MustList(t, exact))
 	}
 	store.MustDelete(t, "ns/pod-00010")
 	store.MustCreate(t, testenv.Pod("ns/pod-00010a"))
 	store.MustUpdate(t, "ns/pod-00020", testenv.Touch)
 	etcd.ExpectCurrent(t, store)
 	pageThrough()
-	expectEqual(t, "scans of etcd while history covers the revision", proxy.Counts().Scans, scans)
+	expect.Equal(t, "scans of etcd while history covers the revision", proxy.Counts().Scans, scans)
 
 	for range 3 * history {
 		store.MustUpdate(t, "ns/pod-00020", testenv.Touch)
@@ -175,7 +176,7 @@ func TestWritesStartFromTheCachedObject(t *testing.T) {
 		store.MustDelete(t, fmt.Sprintf("ns/pod-%05d", objects+i))
 	}
 	after := proxy.Counts()
-	expectEqual(t, "transactions", after.Txns-before.Txns, 2*objects)
+	expect.Equal(t, "transactions", after.Txns-before.Txns, 2*objects)
 	// A new store makes a read or two of its own.
 	if gets := after.Gets - before.Gets; gets >= objects/2 {
 		t.Errorf("%d writes took %d reads of etcd", 2*objects, gets)
@@ -199,11 +200,11 @@ func TestWritesAreNotDecidedOnAStaleObject(t *testing.T) {
 	other.MustDelete(t, "ns/gone")
 	other.MustCreate(t, testenv.Pod("ns/unseen"))
 
-	expectEqual(t, "label after another change", store.MustUpdate(t, "ns/changed", testenv.Touch).Labels["v"], "new")
+	expect.Equal(t, "label after another change", store.MustUpdate(t, "ns/changed", testenv.Touch).Labels["v"], "new")
 	// To the cache this update changes nothing.
 	reverted := store.MustUpdate(t, "ns/reverted", testenv.SetLabels("v=old"))
-	expectEqual(t, "revision of an update back to the cached state", testenv.Revision(reverted), etcd.Revision())
-	must(t, store.Delete(t.Context(), store.Key("ns/guarded"), &example.Pod{},
+	expect.Equal(t, "revision of an update back to the cached state", testenv.Revision(reverted), etcd.Revision())
+	expect.NoError(t, store.Delete(t.Context(), store.Key("ns/guarded"), &example.Pod{},
 		&storage.Preconditions{ResourceVersion: &guarded.ResourceVersion}, storage.ValidateAllObjectFunc, nil, storage.DeleteOptions{}))
 	store.MustUpdate(t, "ns/unseen", testenv.Touch)
 	if _, err := store.UpdatePod(t.Context(), "ns/gone", func(*example.Pod) {}); !storage.IsNotFound(err) {

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/value"
 	"k8s.io/apiserver/pkg/storage/value/compression"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -31,14 +32,14 @@ type storedPair struct {
 func onlyPair(t *testing.T, etcd *testenv.Etcd, encryption value.Transformer) storedPair {
 	t.Helper()
 	resp, err := etcd.Client.Get(t.Context(), "", clientv3.WithFromKey())
-	must(t, err)
+	expect.NoError(t, err)
 	if len(resp.Kvs) != 1 {
 		t.Fatalf("etcd holds %d keys, want 1", len(resp.Kvs))
 	}
 	kv := resp.Kvs[0]
 	if encryption != nil {
 		kv.Value, _, err = encryption.TransformFromStorage(t.Context(), kv.Value, value.DefaultContext(kv.Key))
-		must(t, err)
+		expect.NoError(t, err)
 	}
 	return storedPair{string(kv.Key), kv.Value}
 }
@@ -83,15 +84,15 @@ func TestSameBytesAsStock(t *testing.T) {
 					stored = append(stored, onlyPair(t, etcd, pods.Config.Transformer))
 					stream.Expect(t, watch.Modified, updated)
 					got, err := reader.GetPod(t.Context(), id, "")
-					must(t, err)
-					expectEqual(t, "object", got, updated)
-					expectEqual(t, "list", reader.MustList(t, testenv.Query{}).Items, []example.Pod{*updated})
+					expect.NoError(t, err)
+					expect.Equal(t, "object", got, updated)
+					expect.Equal(t, "list", reader.MustList(t, testenv.Query{}).Items, []example.Pod{*updated})
 					reader.MustDelete(t, id)
 					return stored
 				}
 				ours := write(l.open(t, pods), l.stock(t, &readOnly))
 				stock := write(l.stock(t, pods), l.open(t, &readOnly))
-				expectEqual(t, "what we store beside what stock does", ours, stock)
+				expect.Equal(t, "what we store beside what stock does", ours, stock)
 				if size := len(ours[0].Value); (size < padding) != format.compressed {
 					t.Errorf("an object of over %d bytes is stored in %d", padding, size)
 				}
@@ -112,7 +113,7 @@ func TestSamePagesAsStock(t *testing.T) {
 			// With equal tokens, each store goes on from the other's.
 			for more := true; more; more = q.Continue != "" {
 				got, want := ours.MustList(t, q), stock.MustList(t, q)
-				expectEqual(t, fmt.Sprintf("page for %+v", q), got, want)
+				expect.Equal(t, fmt.Sprintf("page for %+v", q), got, want)
 				q.Continue = want.Continue
 				ours.MustUpdate(t, "ns1/pod-19", testenv.Touch)
 			}
@@ -127,9 +128,9 @@ func TestSamePagesAsStock(t *testing.T) {
 		_, ourErr := ours.ListPods(t.Context(), q)
 		_, stockErr := stock.ListPods(t.Context(), q)
 		expired := testenv.ExpectStatus(t, ourErr, http.StatusGone)
-		expectEqual(t, "answer to a compacted token", expired, testenv.ExpectStatus(t, stockErr, http.StatusGone))
+		expect.Equal(t, "answer to a compacted token", expired, testenv.ExpectStatus(t, stockErr, http.StatusGone))
 		q.Continue = expired.Continue
-		expectEqual(t, "page for the token in that answer", ours.MustList(t, q), stock.MustList(t, q))
+		expect.Equal(t, "page for the token in that answer", ours.MustList(t, q), stock.MustList(t, q))
 	})
 }
 
@@ -194,7 +195,7 @@ func TestSameErrorsAsStock(t *testing.T) {
 			if want == nil {
 				t.Errorf("%s: stock gave no error", name)
 			}
-			expectEqual(t, name, describe(request(ours)), describe(want))
+			expect.Equal(t, name, describe(request(ours)), describe(want))
 		}
 	})
 }
@@ -222,9 +223,9 @@ func TestNoOpUpdateRewritesStaleValue(t *testing.T) {
 				if testenv.Revision(rewritten) <= testenv.Revision(created) {
 					t.Errorf("a no-op update left the stale value of revision %s in place", created.ResourceVersion)
 				}
-				expectEqual(t, "our second no-op update", ours.MustUpdate(t, id, unchanged), rewritten)
+				expect.Equal(t, "our second no-op update", ours.MustUpdate(t, id, unchanged), rewritten)
 				// Stock would write again if it found the value stale in any way.
-				expectEqual(t, "stock's no-op update", stock.MustUpdate(t, id, unchanged), rewritten)
+				expect.Equal(t, "stock's no-op update", stock.MustUpdate(t, id, unchanged), rewritten)
 			})
 		}
 	})

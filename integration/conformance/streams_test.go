@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -20,43 +22,25 @@ import (
 
 // churn creates, changes and deletes a few Pods at random until stop is called.
 func churn(t *testing.T, seed uint64, store *testenv.Store) (stop func()) {
-	done := make(chan struct{})
-	var running sync.WaitGroup
-	running.Go(func() {
-		random := rand.New(rand.NewPCG(seed, 0))
-		for {
-			select {
-			case <-done:
-				return
-			case <-t.Context().Done():
-				return
-			default:
-			}
-			id := fmt.Sprintf("ns%d/churn-%d", random.IntN(2), random.IntN(15))
-			tier, node := fmt.Sprint("tier=", random.IntN(3)), fmt.Sprint("node", random.IntN(3))
-			var err error
-			switch random.IntN(5) {
-			case 0:
-				_, err = store.DeletePod(t.Context(), id)
-			case 1, 2:
-				_, err = store.CreatePod(t.Context(), testenv.Pod(id, tier))
-			case 3:
-				_, err = store.UpdatePod(t.Context(), id, testenv.SetLabels(tier))
-			case 4:
-				_, err = store.UpdatePod(t.Context(), id, func(pod *example.Pod) { pod.Spec.NodeName = node })
-			}
-			if err != nil && !storage.IsNotFound(err) && !storage.IsExist(err) && t.Context().Err() == nil {
-				t.Errorf("writing %s: %v", id, err)
-				return
-			}
+	random := rand.New(rand.NewPCG(seed, 0))
+	return testenv.Repeat(t, 0, func(ctx context.Context) (err error) {
+		id := fmt.Sprintf("ns%d/churn-%d", random.IntN(2), random.IntN(15))
+		tier, node := fmt.Sprint("tier=", random.IntN(3)), fmt.Sprint("node", random.IntN(3))
+		switch random.IntN(5) {
+		case 0:
+			_, err = store.DeletePod(ctx, id)
+		case 1, 2:
+			_, err = store.CreatePod(ctx, testenv.Pod(id, tier))
+		case 3:
+			_, err = store.UpdatePod(ctx, id, testenv.SetLabels(tier))
+		case 4:
+			_, err = store.UpdatePod(ctx, id, func(pod *example.Pod) { pod.Spec.NodeName = node })
 		}
+		if err != nil && !storage.IsNotFound(err) && !storage.IsExist(err) {
+			return fmt.Errorf("writing %s: %w", id, err)
+		}
+		return nil
 	})
-	stop = sync.OnceFunc(func() {
-		close(done)
-		running.Wait()
-	})
-	t.Cleanup(stop)
-	return stop
 }
 
 func frequentBookmarks(s *settings.Settings) {
@@ -102,7 +86,7 @@ func TestStreamsOpenedDuringChurn(t *testing.T) {
 					for i := range list.Items {
 						want[testenv.ID(&list.Items[i])] = &list.Items[i]
 					}
-					expectEqual(t, fmt.Sprintf("%+v at revision %d", scope, revision), got, want)
+					expect.Equal(t, fmt.Sprintf("%+v at revision %d", scope, revision), got, want)
 					select {
 					case <-ended:
 						return revision >= end || t.Failed()
@@ -171,7 +155,7 @@ func TestLeaseExpiryIsOneStep(t *testing.T) {
 	store := crowsnest.Open(t, pods)
 	for range rounds {
 		lease, err := etcd.Client.Grant(t.Context(), 3600)
-		must(t, err)
+		expect.NoError(t, err)
 		etcd.Seed(pods, testenv.ManyPods("ns", objects, 1<<10, "leased=true"), clientv3.WithLease(lease.ID))
 		etcd.ExpectCurrent(t, store)
 		expiry := etcd.Revision() + 1
@@ -194,8 +178,8 @@ func TestLeaseExpiryIsOneStep(t *testing.T) {
 			})
 		}
 		_, err = etcd.Client.Revoke(t.Context(), lease.ID)
-		must(t, err)
-		expectEqual(t, "objects right after the expiry", len(store.MustList(t, testenv.Query{}).Items), 0)
+		expect.NoError(t, err)
+		expect.Equal(t, "objects right after the expiry", len(store.MustList(t, testenv.Query{}).Items), 0)
 		readers.Wait()
 	}
 }

@@ -19,6 +19,7 @@ import (
 	featuregatetesting "k8s.io/component-base/featuregate/testing"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -144,7 +145,7 @@ var readTests = []upstreamTest{
 	test("RunTestStats", func(f *fixture) {
 		f.transformed().open()
 		if !f.layer.cached {
-			must(f.t, f.EnableResourceSizeEstimation(f.keys))
+			expect.NoError(f.t, f.EnableResourceSizeEstimation(f.keys))
 		}
 		st.RunTestStats(f.ctx, f.t, f, f.codec, f.transformer, true)
 	}),
@@ -229,7 +230,7 @@ var watchTests = []upstreamTest{
 			NewFunc:        testenv.NewPod,
 			ReverseKeyFunc: func(string) (string, string, error) { return "", "", errKey },
 		})
-		must(f.t, err)
+		expect.NoError(f.t, err)
 		f.t.Cleanup(store.Close)
 		st.RunTestWatchWithoutPrevKVReverseError(f.ctx, f.t, store, errKey)
 	}).on(etcd3Layer),

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/server/options"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -48,15 +49,15 @@ func TestWrapObeysWatchCacheFlags(t *testing.T) {
 			for name, want := range c.cached {
 				resource := testenv.NewResource(name, proxy.Transport())
 				restOptions, err := getter.GetRESTOptions(resource.Config.GroupResource, testenv.NewPod())
-				must(t, err)
+				expect.NoError(t, err)
 				resource.Config = *restOptions.StorageConfig
 				store, err := resource.Open(t, restOptions.Decorator)
-				must(t, err)
+				expect.NoError(t, err)
 				exercise(t, store.WaitReady(t))
 
 				scans := proxy.Counts().Scans
-				expectEqual(t, "objects in "+name, len(store.MustList(t, testenv.Query{}).Items), 1)
-				expectEqual(t, name+" are cached", proxy.Counts().Scans == scans, want)
+				expect.Equal(t, "objects in "+name, len(store.MustList(t, testenv.Query{}).Items), 1)
+				expect.Equal(t, name+" are cached", proxy.Counts().Scans == scans, want)
 			}
 		})
 	}

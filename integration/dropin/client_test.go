@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/cbor/direct"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -132,7 +133,7 @@ func (s *server) succeed(ctx context.Context, r request) (answer, error) {
 func (s *server) must(t *testing.T, r request) answer {
 	t.Helper()
 	a, err := s.succeed(t.Context(), r)
-	must(t, err)
+	expect.NoError(t, err)
 	return a
 }
 
@@ -151,7 +152,7 @@ func comparableText(contentType string, raw []byte) (string, error) {
 
 func decode[T any](t *testing.T, text string) (value T) {
 	t.Helper()
-	must(t, json.Unmarshal([]byte(text), &value))
+	expect.NoError(t, json.Unmarshal([]byte(text), &value))
 	return value
 }
 
@@ -164,6 +165,6 @@ func (a answer) listMeta(t *testing.T) metav1.ListMeta {
 func (a answer) revision(t *testing.T) int64 {
 	t.Helper()
 	revision, err := strconv.ParseInt(a.listMeta(t).ResourceVersion, 10, 64)
-	must(t, err)
+	expect.NoError(t, err)
 	return revision
 }

@@ -18,6 +18,7 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -86,10 +87,10 @@ func startCrateServer(t *testing.T) *crateServer {
 	s := &crateServer{proxy: testenv.StartProxy(t, testenv.StartEtcd(t).Members[0]), webhook: startWebhook(t)}
 	o := apiextensions.NewCustomResourceDefinitionsServerOptions(io.Discard, io.Discard)
 	withoutCluster(t, o.RecommendedOptions, s.proxy.Endpoint())
-	must(t, o.Complete())
-	must(t, o.Validate())
+	expect.NoError(t, o.Complete())
+	expect.NoError(t, o.Validate())
 	config, err := o.Config()
-	must(t, err)
+	expect.NoError(t, err)
 	// It holds only the informer that finds webhooks behind Services.
 	config.GenericConfig.SharedInformerFactory = nil
 
@@ -98,9 +99,9 @@ func startCrateServer(t *testing.T) *crateServer {
 		func(s *settings.Settings) { s.FormIdle = 200 * time.Millisecond })
 
 	s.cache, err = cacher.Of(config.ExtraConfig.CRDRESTOptionsGetter)
-	must(t, err)
+	expect.NoError(t, err)
 	extensions, err := config.Complete().New(genericapiserver.NewEmptyDelegate())
-	must(t, err)
+	expect.NoError(t, err)
 	s.server = run(t, extensions.GenericAPIServer)
 	return s
 }
@@ -120,7 +121,7 @@ func TestCustomResources(t *testing.T) {
 	s.await(t, cratesV2)
 	s.expectStores(t, 2)
 	resource, err := s.cache.Resource(schema.GroupResource{Group: crateGroup, Resource: "crates"})
-	must(t, err)
+	expect.NoError(t, err)
 	firstStore := weak.Make(resource)
 
 	for _, step := range []struct {
@@ -230,7 +231,7 @@ func (s *crateServer) testSelectableFields(t *testing.T) {
 	objectOf[crate](t, watches[1].expect(t, "ADDED one", "DELETED two")[1]).expect(t, "v2", `{"color":"red","volume":2}`)
 
 	a, err := s.do(t.Context(), get(cratesV2+"?fieldSelector=spec.size%3D2"))
-	if must(t, err); a.Head.Code != http.StatusBadRequest {
+	if expect.NoError(t, err); a.Head.Code != http.StatusBadRequest {
 		t.Errorf("selecting by the other version's field: %v", a)
 	}
 }
@@ -300,7 +301,7 @@ func (s *crateServer) testDeletion(t *testing.T) {
 		w.expectEnd(t)
 	}
 	a, err := s.do(t.Context(), get(cratesV1))
-	if must(t, err); a.Head.Code != http.StatusNotFound {
+	if expect.NoError(t, err); a.Head.Code != http.StatusNotFound {
 		t.Errorf("listing after the deletion: %v", a)
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -214,7 +215,7 @@ func arrange(t *testing.T, when situation) (theirs, ours *podServer) {
 	write := func(names ...string) {
 		for _, name := range names {
 			value, err := runtime.Encode(repeatable{testenv.ProtobufCodec}, testenv.Pod(name))
-			must(t, err)
+			expect.NoError(t, err)
 			etcd.Put(podKeys+name, string(value))
 		}
 	}

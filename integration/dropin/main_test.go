@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -58,22 +59,15 @@ func delegated(t *testing.T) bool {
 	}
 	t.Parallel()
 	self, err := os.Executable()
-	must(t, err)
+	expect.NoError(t, err)
 	pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
 	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout=8m", "-test.run="+pattern)
 	cmd.Env = append(os.Environ(), ownProcessEnv+"="+t.Name())
 	output, err := cmd.CombinedOutput()
 	t.Logf("%s", output)
-	must(t, err)
+	expect.NoError(t, err)
 	if !bytes.Contains(output, []byte("--- PASS: "+t.Name()+" ")) {
 		t.Fatal("the process did not run the test")
 	}
 	return true
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

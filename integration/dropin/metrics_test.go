@@ -15,6 +15,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
@@ -187,7 +188,7 @@ func TestOwnSeries(t *testing.T) {
 	}
 
 	_, err := s.do(t.Context(), get(allPods+"?watch=true"))
-	must(t, err)
+	expect.NoError(t, err)
 	equals(`crowsnest_refusals_total{.*reason="watchers"`, 1)
 
 	// The watcher that is left reads no more, and in the end its connection's buffers are full.
@@ -209,7 +210,7 @@ func TestOwnSeries(t *testing.T) {
 	equals(`crowsnest_unreadable_objects`, 1)
 	rises(`apiserver_storage_decode_errors_total`)
 	_, err = etcd.Client.Delete(t.Context(), podKeys+"b/broken")
-	must(t, err)
+	expect.NoError(t, err)
 	equals(`crowsnest_unreadable_objects`, 0)
 
 	release := proxy.HoldWatches()
@@ -233,13 +234,13 @@ var selectorPattern = regexp.MustCompile(`\b([a-z]+_[a-z_]+)(?:\{([^}]*)\})?([^a
 
 func expectAlertSeries(t *testing.T, scraped samples) {
 	text, err := os.ReadFile("../../docs/alerts/rules.yaml")
-	must(t, err)
+	expect.NoError(t, err)
 	var file struct {
 		Groups []struct {
 			Rules []struct{ Alert, Expr string }
 		}
 	}
-	must(t, yaml.Unmarshal(text, &file))
+	expect.NoError(t, yaml.Unmarshal(text, &file))
 	if len(file.Groups) == 0 {
 		t.Fatal("found no rules")
 	}

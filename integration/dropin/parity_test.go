@@ -19,6 +19,7 @@ import (
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	featuregatetesting "k8s.io/component-base/featuregate/testing"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -60,7 +61,7 @@ func TestSameAnswersAsStock(t *testing.T) {
 	if text := os.Getenv("CROWSNEST_TEST_SEED"); text != "" {
 		var err error
 		seed, err = strconv.ParseUint(text, 10, 64)
-		must(t, err)
+		expect.NoError(t, err)
 	}
 	t.Logf("seed %d", seed)
 	p := &pair{
@@ -115,9 +116,9 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 func (p *pair) both(r request) answer {
 	p.t.Helper()
 	want, err := p.stock.do(p.t.Context(), r)
-	must(p.t, err)
+	expect.NoError(p.t, err)
 	got, err := p.ours.do(p.t.Context(), r)
-	must(p.t, err)
+	expect.NoError(p.t, err)
 	if got != want {
 		p.t.Errorf("%v (-stock +crowsnest):\n%.3000s", r, cmp.Diff(want, got))
 	}

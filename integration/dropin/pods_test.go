@@ -39,6 +39,7 @@ import (
 	"k8s.io/kube-openapi/pkg/validation/spec"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -97,13 +98,13 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	}
 	serving := options.NewSecureServingOptions().WithLoopback()
 	listenOnLoopback(t, serving)
-	must(t, serving.ApplyToConfig(config))
-	must(t, setup.etcd.ApplyTo(config))
+	expect.NoError(t, serving.ApplyToConfig(config))
+	expect.NoError(t, setup.etcd.ApplyTo(config))
 	if b == crowsnest {
 		config.RESTOptionsGetter = cacher.Wrap(config.RESTOptionsGetter, setup.cache...)
 	}
 	apiServer, err := config.Complete(nil).New("pods", genericapiserver.NewEmptyDelegate())
-	must(t, err)
+	expect.NoError(t, err)
 
 	s, strategy := &podServer{}, podStrategy{scheme, names.SimpleNameGenerator}
 	store := &registry.Store{
@@ -120,10 +121,10 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 			return storage.SelectionPredicate{Label: l, Field: f, GetAttrs: testenv.PodAttrs}
 		},
 	}
-	must(t, store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: config.RESTOptionsGetter, AttrFunc: testenv.PodAttrs}))
+	expect.NoError(t, store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: config.RESTOptionsGetter, AttrFunc: testenv.PodAttrs}))
 	group := genericapiserver.NewDefaultAPIGroupInfo(example.GroupName, scheme, metav1.ParameterCodec, codecs)
 	group.VersionedResourcesStorageMap["v1"] = map[string]rest.Storage{"pods": store}
-	must(t, apiServer.InstallAPIGroup(&group))
+	expect.NoError(t, apiServer.InstallAPIGroup(&group))
 	s.server = run(t, apiServer)
 	return s
 }

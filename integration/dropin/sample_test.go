@@ -20,6 +20,7 @@ import (
 	"k8s.io/sample-apiserver/pkg/generated/informers/externalversions"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -29,21 +30,21 @@ func startSampleServer(t *testing.T) (*server, *cacher.Cacher) {
 	o.ComponentGlobalsRegistry = compatibility.NewComponentGlobalsRegistry()
 	sample.NewCommandStartWardleServer(t.Context(), o, true) // registers its versions and feature gates
 	withoutCluster(t, o.RecommendedOptions, testenv.StartEtcd(t).Endpoints()[0])
-	must(t, o.Complete())
-	must(t, o.Validate(nil))
+	expect.NoError(t, o.Complete())
+	expect.NoError(t, o.Validate(nil))
 	config, err := o.Config()
-	must(t, err)
+	expect.NoError(t, err)
 
 	config.GenericConfig.RESTOptionsGetter = cacher.Wrap(config.GenericConfig.RESTOptionsGetter)
 
 	wardle, err := config.Complete().New()
-	must(t, err)
+	expect.NoError(t, err)
 	wardle.GenericAPIServer.AddPostStartHookOrDie("start-sample-server-informers", func(ctx genericapiserver.PostStartHookContext) error {
 		o.SharedInformerFactory.Start(ctx.Done())
 		return nil
 	})
 	cache, err := cacher.Of(config.GenericConfig.RESTOptionsGetter)
-	must(t, err)
+	expect.NoError(t, err)
 	return run(t, wardle.GenericAPIServer), cache
 }
 
@@ -51,7 +52,7 @@ func TestSampleAPIServer(t *testing.T) {
 	t.Parallel()
 	s, cache := startSampleServer(t)
 	client, err := versioned.NewForConfigAndClient(s.config, s.client)
-	must(t, err)
+	expect.NoError(t, err)
 	alpha, beta := client.WardleV1alpha1(), client.WardleV1beta1()
 
 	informers := externalversions.NewSharedInformerFactory(client, 0)
@@ -63,7 +64,7 @@ func TestSampleAPIServer(t *testing.T) {
 
 	// The sample's admission plugin learns of this through an informer of its own.
 	_, err = alpha.Fischers().Create(ctx, &v1alpha1.Fischer{ObjectMeta: metav1.ObjectMeta{Name: "warden"}, DisallowedFlunders: []string{"banned"}}, metav1.CreateOptions{})
-	must(t, err)
+	expect.NoError(t, err)
 	testenv.Eventually(t, func() error {
 		_, err := alpha.Flunders("a").Create(ctx, &v1alpha1.Flunder{ObjectMeta: metav1.ObjectMeta{Name: "banned"}}, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 		if !apierrors.IsForbidden(err) || !strings.Contains(err.Error(), "may not be used") {
@@ -74,17 +75,17 @@ func TestSampleAPIServer(t *testing.T) {
 
 	for _, name := range []string{"kept", "changed", "deleted"} {
 		_, err := alpha.Flunders("a").Create(ctx, &v1alpha1.Flunder{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: v1alpha1.FlunderSpec{Reference: "first"}}, metav1.CreateOptions{})
-		must(t, err)
+		expect.NoError(t, err)
 	}
 	changed, err := beta.Flunders("a").Get(ctx, "changed", metav1.GetOptions{})
-	must(t, err)
+	expect.NoError(t, err)
 	changed.Spec = v1beta1.FlunderSpec{FlunderReference: "second", ReferenceType: v1beta1.FlunderReferenceType}
 	_, err = beta.Flunders("a").Update(ctx, changed, metav1.UpdateOptions{})
-	must(t, err)
+	expect.NoError(t, err)
 	if _, err = beta.Flunders("a").Update(ctx, changed, metav1.UpdateOptions{}); !apierrors.IsConflict(err) {
 		t.Errorf("an update from an old version: got %v, want a conflict", err)
 	}
-	must(t, alpha.Flunders("a").Delete(ctx, "deleted", metav1.DeleteOptions{}))
+	expect.NoError(t, alpha.Flunders("a").Delete(ctx, "deleted", metav1.DeleteOptions{}))
 
 	testenv.Eventually(t, func() error {
 		all, err := flunders.List(labels.Everything())

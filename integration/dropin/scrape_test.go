@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // samples maps each series of a scrape, spelled as in the text format, to its value.
@@ -21,7 +23,7 @@ func (s *server) scrape(t *testing.T) samples {
 			continue
 		}
 		value, err := strconv.ParseFloat(strings.TrimSpace(line[space:]), 64)
-		must(t, err)
+		expect.NoError(t, err)
 		all[line[:space]] = value
 	}
 	return all

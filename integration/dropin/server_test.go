@@ -14,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/server/options"
 	"k8s.io/client-go/rest"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -32,7 +33,7 @@ func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
 	// The token would exempt requests from priority and fairness.
 	config.QPS, config.BearerToken = -1, ""
 	client, err := rest.HTTPClientFor(config)
-	must(t, err)
+	expect.NoError(t, err)
 
 	// With a grace period, a server that stops ends its watches; without, it waits for them.
 	generic.ShutdownWatchTerminationGracePeriod = testenv.Timeout
@@ -64,7 +65,7 @@ func (s *server) await(t *testing.T, path string) {
 func listenOnLoopback(t *testing.T, o *options.SecureServingOptionsWithLoopback) {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { _ = listener.Close() }) // a server that ran has closed it
 	address := listener.Addr().(*net.TCPAddr)
 	o.Listener, o.BindAddress, o.BindPort = listener, address.IP, address.Port
@@ -92,6 +93,6 @@ current-context: none
 func writeFile(t *testing.T, content string) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "config.yaml")
-	must(t, os.WriteFile(path, []byte(content), 0o600))
+	expect.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }

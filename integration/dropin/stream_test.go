@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -52,7 +53,7 @@ func (s *server) watch(t *testing.T, r request) *stream {
 		}}
 	}
 	h, body, err := s.send(ctx, r)
-	must(t, err)
+	expect.NoError(t, err)
 	if h.Code != http.StatusOK {
 		text, _ := io.ReadAll(body)
 		t.Fatalf("%v: %d %s", r, h.Code, text)
@@ -64,12 +65,12 @@ func (s *server) watch(t *testing.T, r request) *stream {
 func (s *server) dialWebsocket(ctx context.Context, t *testing.T, r request) *websocket.Conn {
 	t.Helper()
 	config, err := websocket.NewConfig(strings.Replace(s.config.Host, "https", "wss", 1)+r.path, s.config.Host)
-	must(t, err)
+	expect.NoError(t, err)
 	config.TlsConfig, err = rest.TLSConfigFor(s.config)
-	must(t, err)
+	expect.NoError(t, err)
 	config.Header.Set("Accept", r.accept)
 	conn, err := config.DialContext(ctx)
-	must(t, err)
+	expect.NoError(t, err)
 	return conn
 }
 
@@ -119,7 +120,7 @@ func (s *stream) read() (event, error) {
 func (s *stream) next(t *testing.T) event {
 	t.Helper()
 	e, err := s.read()
-	must(t, err)
+	expect.NoError(t, err)
 	return e
 }
 

@@ -13,6 +13,7 @@ import (
 	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -188,13 +189,13 @@ func testDelegation(t *testing.T, c *cluster, _ string) {
 	const ships = "/apis/fleet.example.com/v1alpha1/ships"
 	for _, r := range c.replicas {
 		for _, path := range []string{ships, cacher.StatusPath} {
-			check(t, wantStatus(c.direct(r, ""), path, http.StatusForbidden))
-			check(t, wantStatus(c.direct(r, "unknown"), path, http.StatusUnauthorized))
-			check(t, wantStatus(c.direct(r, c.sailor.token), path, http.StatusForbidden))
-			check(t, wantStatus(c.direct(r, c.admin.token), path, http.StatusOK))
+			expect.NoError(t, wantStatus(c.direct(r, ""), path, http.StatusForbidden))
+			expect.NoError(t, wantStatus(c.direct(r, "unknown"), path, http.StatusUnauthorized))
+			expect.NoError(t, wantStatus(c.direct(r, c.sailor.token), path, http.StatusForbidden))
+			expect.NoError(t, wantStatus(c.direct(r, c.admin.token), path, http.StatusOK))
 		}
 		response, _, err := get(c.direct(r, c.admin.token), ships)
-		check(t, err)
+		expect.NoError(t, err)
 		if response.Header.Get(flowcontrolv1.ResponseHeaderMatchedFlowSchemaUID) == "" {
 			t.Error("priority and fairness did not classify the request")
 		}

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"sync"
 	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // balancer does a Service's job: each new connection goes to the next ready
@@ -24,7 +26,7 @@ type balancer struct {
 func startBalancer(t *testing.T) *balancer {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	expect.NoError(t, err)
 	b := &balancer{listener: listener}
 	var running sync.WaitGroup
 	running.Go(func() {

@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/util/keyutil"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // certificate is self-signed, so certFile is also its CA.
@@ -28,7 +30,7 @@ type certificate struct {
 func newCertificate(t *testing.T, name string) certificate {
 	t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	check(t, err)
+	expect.NoError(t, err)
 	template := &x509.Certificate{
 		Subject:               pkix.Name{CommonName: name},
 		DNSNames:              []string{name},
@@ -41,9 +43,9 @@ func newCertificate(t *testing.T, name string) certificate {
 		BasicConstraintsValid: true,
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	check(t, err)
+	expect.NoError(t, err)
 	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(key)
-	check(t, err)
+	expect.NoError(t, err)
 	certPEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
 	return certificate{certFile: writeFile(t, string(certPEM)), keyFile: writeFile(t, string(keyPEM)), pem: certPEM}
 }
@@ -52,6 +54,6 @@ func newCertificate(t *testing.T, name string) certificate {
 func writeFile(t *testing.T, content string) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "file")
-	check(t, os.WriteFile(path, []byte(content), 0o600))
+	expect.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }

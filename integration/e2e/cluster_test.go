@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/yaml"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -99,9 +100,9 @@ func (c *cluster) startKubeAPIServer() {
 func (c *cluster) startReplica(t *testing.T) *replica {
 	t.Helper()
 	content, err := os.ReadFile(filepath.Join(manifests, "2-deployment.yaml"))
-	check(t, err)
+	expect.NoError(t, err)
 	var deployment appsv1.Deployment
-	check(t, yaml.UnmarshalStrict(content, &deployment))
+	expect.NoError(t, yaml.UnmarshalStrict(content, &deployment))
 	container := deployment.Spec.Template.Spec.Containers[0]
 
 	r := &replica{address: testenv.ReserveAddress(c.t)}
@@ -182,6 +183,6 @@ func get(config *rest.Config, path string) (*http.Response, string, error) {
 func portOf(t *testing.T, address string) string {
 	t.Helper()
 	_, port, err := net.SplitHostPort(address)
-	check(t, err)
+	expect.NoError(t, err)
 	return port
 }

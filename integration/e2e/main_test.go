@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -36,16 +37,9 @@ func TestMain(m *testing.M) {
 func buildExample(t *testing.T) string {
 	t.Helper()
 	binary, err := filepath.Abs("../../bin/crowsnest-example")
-	check(t, err)
+	expect.NoError(t, err)
 	if out, err := exec.Command("go", "build", "-o", binary, "../../example/cmd/crowsnest-example").CombinedOutput(); err != nil {
 		t.Fatalf("building the example: %v\n%s", err, out)
 	}
 	return binary
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -31,7 +32,7 @@ func spawn(t *testing.T, cmd *exec.Cmd) *process {
 	t.Helper()
 	p := &process{cmd: cmd, exited: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr = p, p
-	check(t, cmd.Start())
+	expect.NoError(t, cmd.Start())
 	go func() {
 		defer close(p.exited)
 		p.err = cmd.Wait()
@@ -104,6 +105,6 @@ func (p *process) succeeds(t *testing.T) {
 // stop sends the signal and expects a clean exit.
 func (p *process) stop(t *testing.T, signal os.Signal) {
 	t.Helper()
-	check(t, p.cmd.Process.Signal(signal))
+	expect.NoError(t, p.cmd.Process.Signal(signal))
 	p.succeeds(t)
 }

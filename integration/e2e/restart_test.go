@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -40,7 +41,7 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 	// with a revision from before their fill. This is where the stock cacher answers 410.
 	c.admin.run(t, "create", "configmap", "unrelated")
 	c.rollingRestart(t)
-	check(t, write())
+	expect.NoError(t, write())
 	informer.expect(t, generation)
 	resumed := informer.resumes.Load()
 	if resumed == 0 {
@@ -64,7 +65,7 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 	c.rollingRestart(t)
 	stopWriting()
 	writer.Wait()
-	check(t, write())
+	expect.NoError(t, write())
 	informer.expect(t, generation)
 	if informer.resumes.Load() == resumed {
 		t.Error("the informer's watch did not move in the second restart")
@@ -90,7 +91,7 @@ func startInformer(t *testing.T, u *user, namespace string) *informer {
 	})
 	shared := dynamicinformer.NewFilteredDynamicInformer(dynamic.NewForConfigOrDie(config), v1alpha1.Ships, namespace, 0, nil, nil).Informer()
 	_, err := shared.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: i.saw, UpdateFunc: func(_, obj any) { i.saw(obj) }})
-	check(t, err)
+	expect.NoError(t, err)
 	var running sync.WaitGroup
 	running.Go(func() { shared.RunWithContext(t.Context()) })
 	t.Cleanup(running.Wait)

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -27,7 +28,7 @@ type user struct {
 func (c *cluster) newUser(token string) *user {
 	u := &user{cluster: c, token: token, home: c.t.TempDir()}
 	u.kubeconfig = filepath.Join(u.home, "kubeconfig")
-	check(c.t, clientcmd.WriteToFile(clientcmdapi.Config{
+	expect.NoError(c.t, clientcmd.WriteToFile(clientcmdapi.Config{
 		Clusters:       map[string]*clientcmdapi.Cluster{"e2e": {Server: "https://" + c.address, CertificateAuthorityData: c.ca.pem}},
 		AuthInfos:      map[string]*clientcmdapi.AuthInfo{"e2e": {Token: token}},
 		Contexts:       map[string]*clientcmdapi.Context{"e2e": {Cluster: "e2e", AuthInfo: "e2e"}},
@@ -62,7 +63,7 @@ func (u *user) try(args ...string) (string, error) {
 func (u *user) run(t *testing.T, args ...string) string {
 	t.Helper()
 	out, err := u.try(args...)
-	check(t, err)
+	expect.NoError(t, err)
 	return out
 }
 

@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestGoGetByGitBuildsTheReadmeSnippet(t *testing.T) { buildSnippet(t, releaseByGit(t)) }
@@ -32,7 +33,7 @@ func buildSnippet(t *testing.T, r *release) {
 		t.Fatalf("the README's first Go block does not call cacher.Wrap:\n%s", snippet)
 	}
 	dir := t.TempDir()
-	check(t, os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(snippet), 0o644))
+	expect.NoError(t, os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(snippet), 0o644))
 
 	run(t, dir, r.env, "go", "mod", "init", "example.com/adopter")
 	run(t, dir, r.env, "go", "get", module+"/cacher@"+r.version)
@@ -52,8 +53,8 @@ func TestGoInstallGivesAnExampleThatRuns(t *testing.T) {
 	server := exec.CommandContext(ctx, filepath.Join(bin, "crowsnest-example"), "--secure-port=0")
 	server.Dir, server.Stderr = dir, t.Output()
 	stdout, err := server.StdoutPipe()
-	check(t, err)
-	check(t, server.Start())
+	expect.NoError(t, err)
+	expect.NoError(t, server.Start())
 	defer func() {
 		cancel()
 		_ = server.Wait() // already done, unless the test failed early
@@ -65,12 +66,12 @@ func TestGoInstallGivesAnExampleThatRuns(t *testing.T) {
 	}
 
 	config, err := clientcmd.BuildConfigFromFlags("", filepath.Join(dir, ".run", "kubeconfig"))
-	check(t, err)
+	expect.NoError(t, err)
 	_, err = dynamic.NewForConfigOrDie(config).Resource(v1alpha1.Ships).Namespace("default").Get(ctx, "albatross", metav1.GetOptions{})
-	check(t, err)
+	expect.NoError(t, err)
 
-	check(t, server.Process.Signal(os.Interrupt))
+	expect.NoError(t, server.Process.Signal(os.Interrupt))
 	_, err = io.Copy(io.Discard, stdout)
-	check(t, err)
-	check(t, server.Wait())
+	expect.NoError(t, err)
+	expect.NoError(t, server.Wait())
 }

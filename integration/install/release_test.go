@@ -13,6 +13,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 const (
@@ -75,14 +77,14 @@ func releaseByZip(t *testing.T) *release {
 	r.env = append(r.env, "GOPROXY=file://"+proxy+","+r.dependencies())
 
 	dir := filepath.Join(proxy, module, "@v")
-	check(t, os.MkdirAll(dir, 0o755))
+	expect.NoError(t, os.MkdirAll(dir, 0o755))
 	run(t, checkout, nil, "git", "archive", "--prefix="+module+"@"+r.version+"/", "-o", filepath.Join(dir, r.version+".zip"), "HEAD")
 	for name, content := range map[string]string{
 		"list":              r.version,
 		r.version + ".info": fmt.Sprintf(`{"Version":%q}`, r.version),
 		r.version + ".mod":  committed(t, "go.mod"),
 	} {
-		check(t, os.WriteFile(filepath.Join(dir, name), []byte(content+"\n"), 0o644))
+		expect.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(content+"\n"), 0o644))
 	}
 	return r
 }
@@ -92,7 +94,7 @@ func (r *release) forget(t *testing.T) {
 	downloads := filepath.Join(r.modCache, "cache", "download", module, "@v")
 	for _, pattern := range []string{filepath.Join(r.modCache, module+"@"+versionPrefix+"*"), filepath.Join(downloads, versionPrefix+"*")} {
 		paths, err := filepath.Glob(pattern)
-		check(t, err)
+		expect.NoError(t, err)
 		for _, path := range paths {
 			removeReadOnly(t, path)
 		}
@@ -102,32 +104,32 @@ func (r *release) forget(t *testing.T) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return
 	}
-	check(t, err)
+	expect.NoError(t, err)
 	kept := slices.DeleteFunc(strings.SplitAfter(string(content), "\n"), func(line string) bool { return strings.HasPrefix(line, versionPrefix) })
-	check(t, os.WriteFile(list, []byte(strings.Join(kept, "")), 0o644))
+	expect.NoError(t, os.WriteFile(list, []byte(strings.Join(kept, "")), 0o644))
 }
 
 // forgetClone removes the go command's clone of the module's URL, which now holds the made-up tag.
 func (r *release) forgetClone(t *testing.T) {
 	infos, err := filepath.Glob(filepath.Join(r.modCache, "cache", "vcs", "*.info"))
-	check(t, err)
+	expect.NoError(t, err)
 	for _, info := range infos {
 		origin, err := os.ReadFile(info)
-		check(t, err)
+		expect.NoError(t, err)
 		if clone := strings.TrimSuffix(info, ".info"); strings.HasSuffix(string(origin), "https://"+module) {
-			check(t, errors.Join(os.RemoveAll(clone), os.RemoveAll(clone+".lock"), os.Remove(info)))
+			expect.NoError(t, errors.Join(os.RemoveAll(clone), os.RemoveAll(clone+".lock"), os.Remove(info)))
 		}
 	}
 }
 
 func removeReadOnly(t *testing.T, root string) {
-	check(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+	expect.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() {
 			err = os.Chmod(path, 0o755)
 		}
 		return err
 	}))
-	check(t, os.RemoveAll(root))
+	expect.NoError(t, os.RemoveAll(root))
 }
 
 func committed(t *testing.T, path string) string {
@@ -147,11 +149,4 @@ func run(t *testing.T, dir string, env []string, program string, args ...string)
 		t.Fatalf("%s: %v\n%s%s", cmd, err, out, &stderr)
 	}
 	return strings.TrimSpace(string(out))
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -23,6 +23,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"sigs.k8s.io/randfill"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 type tree struct {
@@ -169,8 +171,8 @@ func TestNil(t *testing.T) {
 // apiTypes returns every kind in core/v1 and apps/v1, in a fixed order.
 func apiTypes(t testing.TB) []reflect.Type {
 	scheme := runtime.NewScheme()
-	must(t, corev1.AddToScheme(scheme))
-	must(t, appsv1.AddToScheme(scheme))
+	expect.NoError(t, corev1.AddToScheme(scheme))
+	expect.NoError(t, appsv1.AddToScheme(scheme))
 	var types []reflect.Type
 	for _, version := range []schema.GroupVersion{corev1.SchemeGroupVersion, appsv1.SchemeGroupVersion} {
 		known := scheme.KnownTypes(version)

@@ -19,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/json"
 	"sigs.k8s.io/yaml"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // holder makes an object of any value. Its copy is shallow, which is enough to
@@ -158,14 +160,14 @@ var shapes = []shape{{
 	name: "typed",
 	stored: func(t testing.TB, i int) []byte {
 		var pod corev1.Pod
-		must(t, json.Unmarshal(podJSON(t, i), &pod))
+		expect.NoError(t, json.Unmarshal(podJSON(t, i), &pod))
 		data, err := pod.Marshal()
-		must(t, err)
+		expect.NoError(t, err)
 		return data
 	},
 	decode: func(t testing.TB, stored []byte) runtime.Object {
 		pod := &corev1.Pod{}
-		must(t, pod.Unmarshal(stored))
+		expect.NoError(t, pod.Unmarshal(stored))
 		return pod
 	},
 }, {
@@ -173,16 +175,9 @@ var shapes = []shape{{
 	stored: podJSON,
 	decode: func(t testing.TB, stored []byte) runtime.Object {
 		u := &unstructured.Unstructured{}
-		must(t, json.Unmarshal(stored, &u.Object))
+		expect.NoError(t, json.Unmarshal(stored, &u.Object))
 		return u
 	},
 }}
-
-func must(t testing.TB, err error) {
-	if err != nil {
-		t.Helper()
-		t.Fatal(err)
-	}
-}
 
 func key(i int) string { return fmt.Sprint("/pods/", i) }

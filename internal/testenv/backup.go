@@ -7,6 +7,8 @@ import (
 
 	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.uber.org/zap"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Backup is the path of a file such as "etcdctl snapshot save" writes.
@@ -28,7 +30,7 @@ func (e *Etcd) Backup() Backup {
 	defer cancel()
 	path := filepath.Join(e.t.TempDir(), "backup.db")
 	_, err := snapshot.NewV3(zap.NewNop()).Save(ctx, e.clientConfig(e.Leader().Endpoint()), path)
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	return Backup(path)
 }
 
@@ -40,8 +42,8 @@ func (e *Etcd) Restore(backup Backup, opts RestoreOptions) {
 		e.token += "+"
 	}
 	for _, m := range e.Members {
-		must(e.t, os.RemoveAll(m.dir))
-		must(e.t, snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
+		expect.NoError(e.t, os.RemoveAll(m.dir))
+		expect.NoError(e.t, snapshot.NewV3(zap.NewNop()).Restore(snapshot.RestoreConfig{
 			SnapshotPath:        string(backup),
 			Name:                m.name,
 			OutputDataDir:       m.dir,

@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"testing"
 	"time"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // certificates names the PEM files of a throwaway CA and of the two parties that it vouches for.
@@ -27,7 +29,7 @@ func newCertificates(t testing.TB) *certificates {
 	dir := t.TempDir()
 	write := func(name, kind string, der []byte) string {
 		path := filepath.Join(dir, name)
-		must(t, os.WriteFile(path, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), 0o600))
+		expect.NoError(t, os.WriteFile(path, pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), 0o600))
 		return path
 	}
 	var ca *x509.Certificate
@@ -35,16 +37,16 @@ func newCertificates(t testing.TB) *certificates {
 	// The first certificate issued signs itself and the rest.
 	issue := func(name string, cert *x509.Certificate) keyPair {
 		key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-		must(t, err)
+		expect.NoError(t, err)
 		cert.Subject = pkix.Name{CommonName: name}
 		cert.NotBefore, cert.NotAfter = time.Now().Add(-time.Hour), time.Now().Add(24*time.Hour)
 		if ca == nil {
 			ca, caKey = cert, key
 		}
 		certDER, err := x509.CreateCertificate(rand.Reader, cert, ca, key.Public(), caKey)
-		must(t, err)
+		expect.NoError(t, err)
 		keyDER, err := x509.MarshalPKCS8PrivateKey(key)
-		must(t, err)
+		expect.NoError(t, err)
 		return keyPair{cert: write(name+".crt", "CERTIFICATE", certDER), key: write(name+".key", "PRIVATE KEY", keyDER)}
 	}
 	return &certificates{

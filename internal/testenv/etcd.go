@@ -15,6 +15,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Etcd is a cluster on loopback that never syncs to disk. Its methods that start or stop
@@ -126,7 +128,7 @@ func (e *Etcd) Revision() int64 {
 	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	resp, err := e.Client.Get(ctx, "absent")
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	return resp.Header.Revision
 }
 
@@ -200,13 +202,13 @@ func (e *Etcd) clientConfig(endpoints ...string) clientv3.Config {
 		var err error
 		info := transport.TLSInfo{TrustedCAFile: e.certs.ca, CertFile: e.certs.client.cert, KeyFile: e.certs.client.key}
 		config.TLS, err = info.ClientConfig()
-		must(e.t, err)
+		expect.NoError(e.t, err)
 	}
 	return config
 }
 
 func (e *Etcd) dial(endpoints ...string) *clientv3.Client {
 	client, err := clientv3.New(e.clientConfig(endpoints...))
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	return client
 }

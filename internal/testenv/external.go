@@ -10,6 +10,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/version"
 	utilversion "k8s.io/apimachinery/pkg/util/version"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 var etcdVersion = sync.OnceValues(func() (*utilversion.Version, error) {
@@ -32,7 +34,7 @@ var etcdVersion = sync.OnceValues(func() (*utilversion.Version, error) {
 func EtcdVersion(t testing.TB) *utilversion.Version {
 	t.Helper()
 	v, err := etcdVersion()
-	must(t, err)
+	expect.NoError(t, err)
 	return v
 }
 
@@ -74,7 +76,7 @@ func (m *Member) launchExternal(binary string) {
 	if os.Getenv(logsEnv) != "" {
 		cmd.Stderr = os.Stderr
 	}
-	must(e.t, cmd.Start())
+	expect.NoError(e.t, cmd.Start())
 	m.stop = func() {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()

@@ -108,10 +108,3 @@ lines:
 	}
 	return found
 }
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}

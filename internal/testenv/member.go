@@ -13,6 +13,8 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Member is one server of an Etcd.
@@ -96,7 +98,7 @@ func (m *Member) launchEmbedded() {
 	e := m.cluster
 	e.t.Helper()
 	client, err := url.Parse(m.Endpoint())
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	peer := url.URL{Scheme: "http", Host: m.peerAddress}
 
 	config := embed.NewConfig()

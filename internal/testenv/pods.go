@@ -14,6 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Pod returns a Pod with an ID of the form "namespace/name" and labels of the form "key=value".
@@ -91,7 +93,7 @@ func (e *Etcd) State(r *Resource, revision int64) State {
 	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	resp, err := e.Client.Get(ctx, prefix, clientv3.WithPrefix(), clientv3.WithKeysOnly(), clientv3.WithRev(revision))
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	state := State{}
 	for _, kv := range resp.Kvs {
 		state[strings.TrimPrefix(string(kv.Key), prefix)] = kv.ModRevision
@@ -102,7 +104,7 @@ func (e *Etcd) State(r *Resource, revision int64) State {
 // ExpectCurrent fails the test unless a consistent list of the store shows what etcd holds.
 func (e *Etcd) ExpectCurrent(t testing.TB, store *Store) {
 	t.Helper()
-	must(t, StateOf(store.MustList(t, Query{})).Equal(e.State(store.Resource, 0)))
+	expect.NoError(t, StateOf(store.MustList(t, Query{})).Equal(e.State(store.Resource, 0)))
 }
 
 // Seed writes Pods to etcd past any store and transformer, many to a revision, and returns the last revision.
@@ -113,14 +115,14 @@ func (e *Etcd) Seed(r *Resource, pods []*example.Pod, opts ...clientv3.OpOption)
 	largest := 1
 	for i, pod := range pods {
 		value, err := runtime.Encode(r.Config.Codec, pod)
-		must(e.t, err)
+		expect.NoError(e.t, err)
 		puts[i] = clientv3.OpPut(r.EtcdKey(ID(pod)), string(value), opts...)
 		largest = max(largest, len(value))
 	}
 	var revision int64
 	for batch := range slices.Chunk(puts, max(1, min(maxOps, maxBytes/largest))) {
 		resp, err := e.Client.Txn(e.t.Context()).Then(batch...).Commit()
-		must(e.t, err)
+		expect.NoError(e.t, err)
 		revision = resp.Header.Revision
 	}
 	return revision
@@ -130,7 +132,7 @@ func (e *Etcd) Seed(r *Resource, pods []*example.Pod, opts ...clientv3.OpOption)
 func (e *Etcd) Put(key, value string) int64 {
 	e.t.Helper()
 	resp, err := e.Client.Put(e.t.Context(), key, value)
-	must(e.t, err)
+	expect.NoError(e.t, err)
 	return resp.Header.Revision
 }
 
@@ -149,5 +151,5 @@ func (e *Etcd) Compact(revision int64) {
 	e.t.Helper()
 	e.Put("compact_rev_key", RV(revision))
 	_, err := e.Client.Compact(e.t.Context(), revision)
-	must(e.t, err)
+	expect.NoError(e.t, err)
 }

@@ -8,6 +8,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // ReserveAddress returns a loopback host:port that stays this test's own even while nothing
@@ -29,7 +31,7 @@ func ReserveAddress(t testing.TB) string {
 			_ = claim.Close()
 			continue
 		}
-		must(t, probe.Close())
+		expect.NoError(t, probe.Close())
 		t.Cleanup(func() { _ = claim.Close() })
 		return address
 	}
@@ -46,6 +48,6 @@ func bind[T any](t testing.TB, start func() (T, error)) T {
 		time.Sleep(20 * time.Millisecond)
 		server, err = start()
 	}
-	must(t, err)
+	expect.NoError(t, err)
 	return server
 }

@@ -20,6 +20,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Proxy stands between a store and one etcd member. It passes everything on unchanged until
@@ -62,7 +64,7 @@ func StartProxy(t testing.TB, member *Member) *Proxy {
 	backend, err := grpc.NewClient("passthrough:///"+member.clientAddress, reconnectQuickly,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
-	must(t, err)
+	expect.NoError(t, err)
 	p := &Proxy{address: ReserveAddress(t), backend: backend, watches: map[*watchStream]struct{}{}}
 	listener := bind(t, func() (net.Listener, error) { return net.Listen("tcp", p.address) })
 	server := grpc.NewServer(grpc.UnknownServiceHandler(p.serve), grpc.StatsHandler(connectionCounter{p}), grpc.WaitForHandlers(true))

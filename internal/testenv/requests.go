@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Query is a list or watch request. The zero value is a consistent one for everything.
@@ -105,7 +107,7 @@ func (s *Store) DeletePod(ctx context.Context, id string) (*example.Pod, error) 
 func (s *Store) MustList(t testing.TB, q Query) *example.PodList {
 	t.Helper()
 	list, err := s.ListPods(t.Context(), q)
-	must(t, err)
+	expect.NoError(t, err)
 	return list
 }
 
@@ -113,7 +115,7 @@ func (s *Store) MustList(t testing.TB, q Query) *example.PodList {
 func (s *Store) MustCreate(t testing.TB, pod *example.Pod) *example.Pod {
 	t.Helper()
 	out, err := s.CreatePod(t.Context(), pod)
-	must(t, err)
+	expect.NoError(t, err)
 	return out
 }
 
@@ -121,7 +123,7 @@ func (s *Store) MustCreate(t testing.TB, pod *example.Pod) *example.Pod {
 func (s *Store) MustUpdate(t testing.TB, id string, change func(*example.Pod)) *example.Pod {
 	t.Helper()
 	out, err := s.UpdatePod(t.Context(), id, change)
-	must(t, err)
+	expect.NoError(t, err)
 	return out
 }
 
@@ -129,7 +131,7 @@ func (s *Store) MustUpdate(t testing.TB, id string, change func(*example.Pod)) *
 func (s *Store) MustDelete(t testing.TB, id string) *example.Pod {
 	t.Helper()
 	out, err := s.DeletePod(t.Context(), id)
-	must(t, err)
+	expect.NoError(t, err)
 	return out
 }
 

@@ -22,6 +22,8 @@ import (
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	storagetesting "k8s.io/apiserver/pkg/storage/testing"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 var (
@@ -122,7 +124,7 @@ func (s *Store) WaitReady(t testing.TB) *Store {
 func OpenStock(t testing.TB, r *Resource) *Store {
 	t.Helper()
 	store, err := r.Open(t, registry.StorageWithCacher())
-	must(t, err)
+	expect.NoError(t, err)
 	return store.WaitReady(t)
 }
 
@@ -130,6 +132,6 @@ func OpenStock(t testing.TB, r *Resource) *Store {
 func OpenStockUncached(t testing.TB, r *Resource) *Store {
 	t.Helper()
 	store, err := r.Open(t, generic.UndecoratedStorage)
-	must(t, err)
+	expect.NoError(t, err)
 	return store
 }

@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // ErrClosed is what Stream.Next returns once the watch has ended.
@@ -66,7 +68,7 @@ func (s *Store) WatchPods(ctx context.Context, q Query) (Stream, error) {
 func (s *Store) MustWatch(t testing.TB, q Query) Stream {
 	t.Helper()
 	stream, err := s.WatchPods(t.Context(), q)
-	must(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(stream.Stop)
 	return stream
 }
@@ -159,6 +161,6 @@ func (s Stream) Initial() (State, int64, error) {
 func (s Stream) MustInitial(t testing.TB) (State, int64) {
 	t.Helper()
 	state, revision, err := s.Initial()
-	must(t, err)
+	expect.NoError(t, err)
 	return state, revision
 }

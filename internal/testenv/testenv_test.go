@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc/status"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apiserver/pkg/apis/example"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestMain(m *testing.M) { Main(m) }
@@ -20,7 +22,7 @@ func TestMain(m *testing.M) { Main(m) }
 func put(t *testing.T, e *Etcd, key, value string) *pb.ResponseHeader {
 	t.Helper()
 	resp, err := e.Client.Put(t.Context(), key, value)
-	must(t, err)
+	expect.NoError(t, err)
 	return resp.Header
 }
 
@@ -48,7 +50,7 @@ func TestRestore(t *testing.T) {
 		put(t, e, "a", "2")
 		e.Restore(backup, opts)
 		got, err := e.Client.Get(t.Context(), "a")
-		must(t, err)
+		expect.NoError(t, err)
 		if string(got.Kvs[0].Value) != "1" || got.Header.Revision != saved.Revision+int64(opts.BumpRevision) ||
 			(got.Header.ClusterId != saved.ClusterId) != opts.NewClusterID {
 			t.Errorf("restored %v with %+v and got %v", saved, opts, got)
@@ -62,10 +64,10 @@ func TestStockStoreOverMutualTLS(t *testing.T) {
 	store := OpenStock(t, Pods(e.Transport()))
 	pod := &example.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "a"}}
 	key, err := store.Resource.Key(pod)
-	must(t, err)
-	must(t, store.Create(t.Context(), key, pod, nil, 0))
+	expect.NoError(t, err)
+	expect.NoError(t, store.Create(t.Context(), key, pod, nil, 0))
 	got, err := e.Client.Get(t.Context(), "/registry/pods/ns/a")
-	must(t, err)
+	expect.NoError(t, err)
 	if got.Count != 1 {
 		t.Errorf("etcd has nothing under %s", key)
 	}
@@ -74,7 +76,7 @@ func TestStockStoreOverMutualTLS(t *testing.T) {
 	conn, err := tls.Dial("tcp", e.Members[0].clientAddress, anonymous)
 	if err == nil {
 		defer func() { _ = conn.Close() }()
-		must(t, conn.SetDeadline(time.Now().Add(Timeout)))
+		expect.NoError(t, conn.SetDeadline(time.Now().Add(Timeout)))
 		_, err = conn.Read(make([]byte, 1))
 	}
 	if err == nil || !strings.Contains(err.Error(), "certificate required") {
@@ -92,12 +94,12 @@ func TestProxy(t *testing.T) {
 	defer cancel()
 
 	stream, err := pb.NewWatchClient(client.ActiveConnection()).Watch(ctx)
-	must(t, err)
-	must(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("a")}}}))
+	expect.NoError(t, err)
+	expect.NoError(t, stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("a")}}}))
 	expectRevision := func(want int64) {
 		t.Helper()
 		got, err := stream.Recv()
-		must(t, err)
+		expect.NoError(t, err)
 		if got.Header.Revision != want {
 			t.Fatalf("got %v, want a response at revision %d", got, want)
 		}
@@ -127,7 +129,7 @@ func TestProxy(t *testing.T) {
 	}
 
 	_, err = client.Get(ctx, "a", clientv3.WithPrefix())
-	must(t, err)
+	expect.NoError(t, err)
 	p.CapMessageSize(8)
 	if _, err := client.Get(ctx, "a"); status.Code(err) != codes.ResourceExhausted {
 		t.Errorf("an oversized response gave %v", err)

@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage/value"
 	aestransformer "k8s.io/apiserver/pkg/storage/value/encrypt/aes"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Encryption returns AES-GCM encryption at rest with keys derived from their names. As in an
@@ -22,9 +24,9 @@ func Encryption(t testing.TB, keyNames ...string) value.Transformer {
 	for _, name := range keyNames {
 		key := sha256.Sum256([]byte(name))
 		block, err := aes.NewCipher(key[:])
-		must(t, err)
+		expect.NoError(t, err)
 		gcm, err := aestransformer.NewGCMTransformer(block)
-		must(t, err)
+		expect.NoError(t, err)
 		keys = append(keys, value.PrefixTransformer{Prefix: []byte(EncryptionPrefix(name)), Transformer: gcm})
 	}
 	return value.NewPrefixTransformers(errors.New("no key fits the value"), keys...)

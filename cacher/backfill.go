@@ -11,14 +11,15 @@ const (
 	// backfillTimeout and backfillBytes cover all rounds together.
 	backfillTimeout = 20 * time.Second
 	backfillBytes   = 128 << 20
-	// etcd scans every revision in a round, of all resources. So rounds start short, and each goes
-	// backfillGrowth times as far back as the one before.
+	// etcd scans every revision in a round, of all resources, and a round that fails yields nothing.
+	// So rounds start short, and each goes backfillGrowth times as far back as the one before.
 	firstBackfillDepth = 1024
 	backfillGrowth     = 4
 )
 
 // backfill extends a new cache's history backwards from etcd's, so that watches resume across a
-// restart. One goroutine serves all who ask, in turn: most find that an earlier round covered them.
+// restart. One goroutine serves all who ask, in turn, with at most one round each: most find that
+// an earlier round covered them, and one who needs several cannot hold up or fail the others.
 type backfill struct {
 	oldest   int64 // no round goes further back
 	requests chan backfillRequest
@@ -51,7 +52,7 @@ func (s *session) startBackfill(allowed bool) {
 		for allowed {
 			select {
 			case request := <-s.backfill.requests:
-				allowed = s.backfillTo(request.revision)
+				allowed = s.backfillToward(request.revision)
 				close(request.done)
 			case <-window:
 				return
@@ -65,32 +66,35 @@ func (s *session) startBackfill(allowed bool) {
 // reachBack returns when history reaches the revision, or will not.
 func (s *session) reachBack(ctx context.Context, revision int64) {
 	// Without progress notifications, a round could not tell that it has read everything.
-	if floor, open := s.cache.HistoryFloor(); revision >= floor || !open || revision < s.backfill.oldest || !s.feed.HasProgress() {
+	if revision < s.backfill.oldest || !s.feed.HasProgress() {
 		return
 	}
-	request := backfillRequest{revision: revision, done: make(chan struct{})}
-	select {
-	case s.backfill.requests <- request:
+	for ctx.Err() == nil {
+		if floor, open := s.cache.HistoryFloor(); revision >= floor || !open {
+			return
+		}
+		request := backfillRequest{revision: revision, done: make(chan struct{})}
 		select {
-		case <-request.done:
+		case s.backfill.requests <- request:
+			select {
+			case <-request.done:
+			case <-ctx.Done():
+			}
+		case <-s.backfill.over:
+			return
 		case <-ctx.Done():
 		}
-	case <-s.backfill.over:
-	case <-ctx.Done():
 	}
 }
 
-// backfillTo runs a round if one is needed, and reports whether another could get further.
-func (s *session) backfillTo(revision int64) bool {
+// backfillToward runs the next round if the revision needs it, and reports whether another could get further.
+func (s *session) backfillToward(revision int64) bool {
 	b := &s.backfill
 	floor, open := s.cache.HistoryFloor()
 	if revision >= floor || !open {
 		return open
 	}
-	depth := int64(firstBackfillDepth)
-	for b.filledAt-depth > revision {
-		depth *= backfillGrowth
-	}
+	depth := max(firstBackfillDepth, backfillGrowth*(b.filledAt-floor))
 	target := max(b.filledAt-depth, b.oldest)
 
 	started := time.Now()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/watch"
@@ -166,6 +167,49 @@ func TestBackfillIsCapped(t *testing.T) {
 			expect.NoError(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-5)), last-4, last))
 		})
 	}
+}
+
+func TestAStaleClientDoesNotHoldUpTheBackfillOfOthers(t *testing.T) {
+	s := newScene(t)
+	writer := s.direct()
+	stale := s.etcd.Revision()
+	gone := writer.MustCreate(t, testenv.Pod("ns/gone"))
+	writer.MustDelete(t, "ns/gone")
+	// That is beyond the first round of the backfill.
+	recent := s.etcd.WriteElsewhere(1100)
+	missed := writer.MustCreate(t, testenv.Pod("ns/a"))
+
+	stuck, proceed := make(chan struct{}, 1), make(chan struct{})
+	release := sync.OnceFunc(func() { close(proceed) })
+	s.transform().BeforeRead(func(key string) error {
+		if key == s.pods.EtcdKey("ns/gone") {
+			stuck <- struct{}{}
+			<-proceed
+		}
+		return nil
+	})
+	r := s.open(patient)
+	var staleClient sync.WaitGroup
+	defer staleClient.Wait()
+	defer release()
+	staleClient.Go(func() {
+		stream, err := r.WatchPods(t.Context(), testenv.From(stale))
+		if err != nil {
+			t.Error(err)
+			return
+		}
+		defer stream.Stop()
+		if event, err := stream.Next(); err != nil || event.Pod.Name != gone.Name {
+			t.Errorf("the stale client got %v, %v", event, err)
+		}
+	})
+	testenv.Eventually(t, func() error {
+		if floor := r.status().HistoryFloor; len(stuck) == 0 || floor > recent {
+			return fmt.Errorf("history begins at revision %d, and %d rounds are stuck", floor, len(stuck))
+		}
+		return nil
+	})
+	r.MustWatch(t, testenv.From(recent)).Expect(t, watch.Added, missed)
 }
 
 func TestNoBackfillAfterItsWindow(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -53,26 +54,11 @@ func (s *session) confirm() error {
 	}
 }
 
-// audit compares the keys and revisions of the latest snapshot with etcd's at that revision. An
-// error other than ErrDiverged means that it could not tell.
+// audit checks the latest snapshot. An error other than ErrDiverged means that it could not tell.
 func (s *session) audit() error {
 	ctx, cancel := context.WithTimeout(s.ctx, auditTimeout)
 	defer cancel()
-	snapshot, stored := s.cache.Snapshot(), 0
-	scan := etcd3.Scan{Key: s.store.cacheConfig.Prefix, Recursive: true, Revision: snapshot.Revision(), KeysOnly: true}
-	err := s.store.etcd.Scan(ctx, scan, func(records []etcd3.Record) error {
-		for _, r := range records {
-			if e := snapshot.Get(r.Key); e == nil || e.Revision() != r.Revision {
-				return fmt.Errorf("%w: it lacks %s at revision %d", watchcache.ErrDiverged, r.Key, r.Revision)
-			}
-		}
-		stored += len(records)
-		return nil
-	})
-	if cached, _ := snapshot.Size(); err == nil && cached != stored {
-		err = fmt.Errorf("%w: it has %d keys at revision %d, and etcd %d", watchcache.ErrDiverged, cached, snapshot.Revision(), stored)
-	}
-
+	err := s.compare(ctx, s.cache.Snapshot())
 	status := "success"
 	if errors.Is(err, watchcache.ErrDiverged) {
 		status = "failure"
@@ -81,5 +67,30 @@ func (s *session) audit() error {
 		klog.FromContext(ctx).V(2).Info("Could not audit the cache", "err", err)
 	}
 	stock.StorageConsistencyCheckTotal.WithLabelValues(s.store.metrics.Group, s.store.metrics.Resource, status).Inc()
+	return err
+}
+
+// compare walks the snapshot's keys and revisions beside etcd's at that revision, and names the first that differs.
+func (s *session) compare(ctx context.Context, snapshot *watchcache.Snapshot) error {
+	nextCached, stop := iter.Pull(snapshot.Covered(s.cache.Everything()))
+	defer stop()
+	surplus := func(e *watchcache.Entry) error {
+		return fmt.Errorf("%w: it has %s at revision %d, and etcd does not", watchcache.ErrDiverged, e.Key(), snapshot.Revision())
+	}
+	scan := etcd3.Scan{Key: s.store.cacheConfig.Prefix, Recursive: true, Revision: snapshot.Revision(), KeysOnly: true}
+	err := s.store.etcd.Scan(ctx, scan, func(records []etcd3.Record) error {
+		for _, r := range records {
+			switch e, ok := nextCached(); {
+			case ok && e.Key() < r.Key:
+				return surplus(e)
+			case !ok || e.Key() != r.Key || e.Revision() != r.Revision:
+				return fmt.Errorf("%w: it lacks %s at revision %d", watchcache.ErrDiverged, r.Key, r.Revision)
+			}
+		}
+		return nil
+	})
+	if e, ok := nextCached(); err == nil && ok {
+		return surplus(e)
+	}
 	return err
 }

@@ -75,7 +75,7 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 		return err
 	}
 	if session == nil {
-		return s.etcd.Get(ctx, key, opts, out)
+		return s.getFromEtcd(ctx, key, opts, out)
 	}
 	ctx, end := telemetry.Trace(ctx, "cacher.Get", s.cacheConfig.Resource, key)
 	defer end()
@@ -84,7 +84,7 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	lagging := errors.Is(err, errLagging)
 	defer func() { s.countConsistentRead(r, lagging, err) }()
 	if lagging {
-		return s.etcd.Get(ctx, key, opts, out)
+		return s.getFromEtcd(ctx, key, opts, out)
 	}
 	if err != nil {
 		return err
@@ -96,10 +96,19 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 		return storage.NewKeyNotFoundError(key, snapshot.Revision())
 	case !readable(entry):
 		// One key costs etcd little, and its error is the one that unsafe deletion looks for.
-		return s.etcd.Get(ctx, key, opts, out)
+		return s.getFromEtcd(ctx, key, opts, out)
 	default:
 		return assign(out, entry.Object())
 	}
+}
+
+// getFromEtcd adds the key to a transformer's failure, where the uncached store, like stock's, leaves it out.
+func (s *store) getFromEtcd(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) error {
+	err := s.etcd.Get(ctx, key, opts, out)
+	if storage.IsInternalError(err) {
+		return storage.NewInternalError(fmt.Errorf("reading key %s: %w", key, err))
+	}
+	return err
 }
 
 func assign(out, obj runtime.Object) error {

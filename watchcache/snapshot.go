@@ -73,6 +73,11 @@ func (s *Snapshot) Get(key string) *Entry {
 	return found.entry
 }
 
+// Covered yields every entry in the selector's range, in key order, whether or not it matches or is readable.
+func (s *Snapshot) Covered(selector *Selector) iter.Seq[*Entry] {
+	return s.entries.between("", selector.start, selector.end)
+}
+
 // Select yields the entries that the selector matches, in key order, starting at the key from.
 // It leaves out unreadable ones, so check Unreadable too.
 func (s *Snapshot) Select(selector *Selector, from string) iter.Seq[*Entry] {

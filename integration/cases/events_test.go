@@ -66,9 +66,10 @@ func TestUnreadWatchesStarveTheCache(t *testing.T) {
 // https://github.com/kubernetes/kubernetes/issues/123072
 func TestDroppedEventLeavesAGhost(t *testing.T) {
 	for name, lose := range map[string]func(*testing.T, replica) *example.Pod{
-		"delete": func(t *testing.T, r replica) *example.Pod { return r.MustDelete(t, "ns/pod-00007") },
-		"update": func(t *testing.T, r replica) *example.Pod { return r.MustUpdate(t, "ns/pod-00007", testenv.Touch) },
-		"create": func(t *testing.T, r replica) *example.Pod { return r.MustCreate(t, testenv.Pod("ns/new")) },
+		"delete":                 func(t *testing.T, r replica) *example.Pod { return r.MustDelete(t, "ns/pod-00007") },
+		"delete of the last key": func(t *testing.T, r replica) *example.Pod { return r.MustDelete(t, "ns/pod-00019") },
+		"update":                 func(t *testing.T, r replica) *example.Pod { return r.MustUpdate(t, "ns/pod-00007", testenv.Touch) },
+		"create":                 func(t *testing.T, r replica) *example.Pod { return r.MustCreate(t, testenv.Pod("ns/new")) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
@@ -85,8 +86,10 @@ func TestDroppedEventLeavesAGhost(t *testing.T) {
 				return []*pb.WatchResponse{response}
 			})
 			before := s.etcd.Revision()
-			lose(t, r)
-			expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "diverge")
+			lost := lose(t, r)
+			message := stream.ExpectError(t, http.StatusGone).Message
+			expect.Contains(t, "the watcher's error", message, "diverge")
+			expect.Contains(t, "the watcher's error", message, testenv.ID(lost))
 			informer.Await(t, s.state())
 			s.etcd.ExpectCurrent(t, r.Store)
 			expectRebuilt(t, r, "diverged")

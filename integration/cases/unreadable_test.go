@@ -23,7 +23,7 @@ func expectUnreadable(t *testing.T, r replica, id string) {
 	t.Helper()
 	namespace, name, _ := strings.Cut(id, "/")
 	for _, resourceVersion := range []string{"", "0"} {
-		if _, err := r.GetPod(t.Context(), id, resourceVersion); err == nil || storage.IsNotFound(err) {
+		if _, err := r.GetPod(t.Context(), id, resourceVersion); storage.IsNotFound(err) || !strings.Contains(fmt.Sprint(err), id) {
 			t.Errorf("a get at %q gave %v", resourceVersion, err)
 		}
 		// Nobody can tell what labels the object has, so no selector rules it out.
@@ -138,7 +138,9 @@ func TestPassingKMSFailureHeals(t *testing.T) {
 
 // https://github.com/kubernetes/kubernetes/issues/110936
 func TestFailingConversionWebhookCausesAHotLoop(t *testing.T) {
-	const objects, outage, attempts = 200, 3 * time.Second, 10
+	// After the fill, each retry tries one batch. Backing off, seven of them take half a minute;
+	// at the first delay they would take under three seconds.
+	const objects, outage, batch, retries = 200, 4 * time.Second, 32, 7
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", objects, 0))
 	codec := &testenv.Codec{Codec: testenv.ProtobufCodec}
@@ -161,8 +163,8 @@ func TestFailingConversionWebhookCausesAHotLoop(t *testing.T) {
 	})
 	time.Sleep(outage)
 	stop()
-	expect.AtMost(t, "scans of etcd", s.proxy.Counts().Scans, attempts)
-	expect.AtMost(t, "calls to the webhook", codec.Decodes.Load(), attempts*objects)
+	expect.AtMost(t, "scans of etcd", s.proxy.Counts().Scans, 1)
+	expect.AtMost(t, "calls to the webhook", codec.Decodes.Load(), objects+retries*batch)
 
 	codec.Failing.Store(false)
 	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))

@@ -276,6 +276,7 @@ func TestFallbackTurnsLagIntoAnOutage(t *testing.T) {
 		}
 		return nil
 	})
+	expect.Equal(t, "state", r.status().State, cacher.StateLagging)
 	releaseScans()
 	listing.Wait()
 	expect.Equal(t, "lists served", served.Load(), gate)
@@ -283,4 +284,5 @@ func TestFallbackTurnsLagIntoAnOutage(t *testing.T) {
 
 	releaseWatches()
 	s.etcd.ExpectCurrent(t, r.Store)
+	awaitState(t, r, cacher.StateReady)
 }

@@ -1,10 +1,13 @@
 package cases
 
 import (
+	"context"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
@@ -76,13 +79,62 @@ func TestNewClusterIDIsNoticedBeforeAnyRead(t *testing.T) {
 	expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "cluster")
 }
 
-// Neither the revision nor the cluster's ID gives this restore away.
-func TestAuditFindsARestoreThatOvertookTheCache(t *testing.T) {
+// Neither the revision nor the cluster's ID gives this restore away, only the audit of the resumed stream.
+func TestARestoreThatOvertookTheCacheIsNoticedBeforeAnyRead(t *testing.T) {
 	s := newScene(t)
-	r, stream, backup := s.overtaken(cacher.WithAuditInterval(200 * time.Millisecond))
+	r, stream, backup := s.overtaken(noHeartbeat, cacher.WithAuditInterval(0))
 	s.etcd.Restore(backup, testenv.RestoreOptions{})
-	stream.ExpectError(t, http.StatusGone)
 	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.Store)).Equal(s.state()))
+	expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, "diverge")
+}
+
+// The stream cannot resume, so all that the cache knows of this restore is that its stream broke.
+func TestNoRequestTrustsACacheWhoseStreamIsBroken(t *testing.T) {
+	// Each returns the object that it acted on, and may let etcd be restored while it decides.
+	requests := map[string]func(*testing.T, replica, func()) *example.Pod{
+		"update": func(t *testing.T, r replica, restore func()) *example.Pod {
+			return r.MustUpdate(t, "ns/a", func(pod *example.Pod) {
+				restore()
+				testenv.Touch(pod)
+			})
+		},
+		"delete": func(t *testing.T, r replica, restore func()) *example.Pod {
+			deleted := &example.Pod{}
+			validate := func(context.Context, runtime.Object) error {
+				restore()
+				return nil
+			}
+			expect.NoError(t, r.Delete(t.Context(), r.Key("ns/a"), deleted, nil, validate, nil, storage.DeleteOptions{}))
+			return deleted
+		},
+		"get": func(t *testing.T, r replica, restore func()) *example.Pod {
+			restore()
+			pod, err := r.GetPod(t.Context(), "ns/a", "")
+			expect.NoError(t, err)
+			return pod
+		},
+	}
+	for name, request := range requests {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			seed := func(history string) { s.etcd.Seed(s.pods, []*example.Pod{testenv.Pod("ns/a", "history="+history)}) }
+			backup := s.fork(func() { seed("kept") })
+			seed("lost")
+			r := s.open(freshnessTimeout(200 * time.Millisecond))
+			awaitOwnWatches(t, s)
+			defer s.proxy.HoldNewWatches()()
+			restore := sync.OnceFunc(func() {
+				s.etcd.Restore(backup, testenv.RestoreOptions{})
+				awaitState(t, r, cacher.StateResuming)
+				// A write that finds etcd still out of reach would fail.
+				testenv.Eventually(t, func() error {
+					_, err := r.GetCurrentResourceVersion(t.Context())
+					return err
+				})
+			})
+			expect.Equal(t, "history of the object", request(t, r, restore).Labels["history"], "kept")
+		})
+	}
 }
 
 // The objects have the same revision in both histories, so etcd's own check would let a write

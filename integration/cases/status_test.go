@@ -27,6 +27,16 @@ func awaitWatchers(t *testing.T, r replica, want int) {
 	})
 }
 
+func awaitState(t *testing.T, r replica, want cacher.State) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if got := r.status().State; got != want {
+			return fmt.Errorf("the cache is %s, want %s", got, want)
+		}
+		return nil
+	})
+}
+
 // expectRebuilt checks that the status view, the log and the metrics each tell of one rebuild.
 func expectRebuilt(t *testing.T, r replica, cause string) {
 	t.Helper()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"reflect"
 	"runtime"
 	"slices"
 	"strings"
@@ -122,7 +123,7 @@ func TestCustomResources(t *testing.T) {
 	s.expectStores(t, 2)
 	resource, err := s.cache.Resource(schema.GroupResource{Group: crateGroup, Resource: "crates"})
 	expect.NoError(t, err)
-	firstStore := weak.Make(resource)
+	firstStore := weak.Make((*byte)(reflect.ValueOf(resource.Storage).UnsafePointer()))
 
 	for _, step := range []struct {
 		name string

@@ -2,6 +2,7 @@ package cacher
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -18,12 +19,14 @@ const (
 )
 
 // backfill extends a new cache's history backwards from etcd's, so that watches resume across a
-// restart. One goroutine serves all who ask, in turn, with at most one round each: most find that
-// an earlier round covered them, and one who needs several cannot hold up or fail the others.
+// restart. One goroutine runs the rounds, and all who wait look again after each, so that a client
+// who needs several cannot hold up or fail the others.
 type backfill struct {
-	oldest   int64 // no round goes further back
-	requests chan backfillRequest
-	over     chan struct{}
+	oldest int64      // no round goes further back
+	wanted chan int64 // takes a revision whenever no round is under way
+	// nextRound is closed and replaced when a round ends, and over is closed when no more will run.
+	nextRound atomic.Pointer[chan struct{}]
+	over      chan struct{}
 
 	// These belong to the goroutine.
 	filledAt  int64
@@ -31,29 +34,25 @@ type backfill struct {
 	bytesLeft int64
 }
 
-type backfillRequest struct {
-	revision int64
-	done     chan struct{}
-}
-
 func (s *session) startBackfill(allowed bool) {
 	limits, filledAt := s.store.cacher.settings, s.cache.Snapshot().Revision()
 	s.backfill = backfill{
 		oldest:    max(1, filledAt-limits.BackfillRevisions),
-		requests:  make(chan backfillRequest),
+		wanted:    make(chan int64),
 		over:      make(chan struct{}),
 		filledAt:  filledAt,
 		timeLeft:  backfillTimeout,
 		bytesLeft: min(backfillBytes, limits.MemoryBudget/2),
 	}
+	s.backfill.nextRound.Store(new(make(chan struct{})))
 	s.wg.Go(func() {
 		defer close(s.backfill.over)
 		window := time.After(limits.BackfillWindow)
 		for allowed {
 			select {
-			case request := <-s.backfill.requests:
-				allowed = s.backfillToward(request.revision)
-				close(request.done)
+			case revision := <-s.backfill.wanted:
+				allowed = s.backfillToward(revision)
+				close(*s.backfill.nextRound.Swap(new(make(chan struct{}))))
 			case <-window:
 				return
 			case <-s.ctx.Done():
@@ -70,16 +69,13 @@ func (s *session) reachBack(ctx context.Context, revision int64) {
 		return
 	}
 	for ctx.Err() == nil {
+		roundEnded := *s.backfill.nextRound.Load()
 		if floor, open := s.cache.HistoryFloor(); revision >= floor || !open {
 			return
 		}
-		request := backfillRequest{revision: revision, done: make(chan struct{})}
 		select {
-		case s.backfill.requests <- request:
-			select {
-			case <-request.done:
-			case <-ctx.Done():
-			}
+		case s.backfill.wanted <- revision:
+		case <-roundEnded:
 		case <-s.backfill.over:
 			return
 		case <-ctx.Done():
@@ -100,12 +96,14 @@ func (s *session) backfillToward(revision int64) bool {
 	started := time.Now()
 	ctx, cancel := context.WithTimeout(s.ctx, b.timeLeft)
 	defer cancel()
-	reached, err := s.backfillRound(ctx, target, floor)
+	err := s.backfillRound(ctx, target, floor)
 	b.timeLeft -= time.Since(started)
+	// History may have had no room for all that the round read.
+	reached, _ := s.cache.HistoryFloor()
 	switch {
 	case err != nil:
 		s.store.metrics.Backfilled("failed")
-		klog.FromContext(ctx).Error(err, "Could not read etcd's history; older watches get 410", "revision", floor)
+		klog.FromContext(ctx).Error(err, "Could not read etcd's history; older watches get 410", "revision", reached)
 	case reached > target:
 		s.store.metrics.Backfilled("partial")
 		klog.FromContext(ctx).V(2).Info("etcd's history is compacted or too large; older watches get 410", "revision", reached)
@@ -115,10 +113,10 @@ func (s *session) backfillToward(revision int64) bool {
 	return err == nil && reached == target
 }
 
-func (s *session) backfillRound(ctx context.Context, after, upTo int64) (reached int64, err error) {
+func (s *session) backfillRound(ctx context.Context, after, upTo int64) error {
 	records, reached, err := s.feed.Past(ctx, after, upTo, s.backfill.bytesLeft)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	// Only a key's first change brings a previous value that is not another change's result.
 	all := records
@@ -138,7 +136,7 @@ func (s *session) backfillRound(ctx context.Context, after, upTo int64) (reached
 	}
 	entries, err := s.decodeMissing(ctx, all)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	changes := changesOf(records, entries)
 	for i, before := range previous {
@@ -147,5 +145,5 @@ func (s *session) backfillRound(ctx context.Context, after, upTo int64) (reached
 		}
 	}
 	s.cache.Backfill(changes, reached, upTo)
-	return reached, nil
+	return nil
 }

@@ -95,7 +95,7 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	case entry == nil:
 		return storage.NewKeyNotFoundError(key, snapshot.Revision())
 	case !readable(entry):
-		// One key costs etcd little, and its error is the one that unsafe deletion looks for.
+		// One key costs etcd little, and gives the error that stock would.
 		return s.getFromEtcd(ctx, key, opts, out)
 	default:
 		return assign(out, entry.Object())

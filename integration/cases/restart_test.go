@@ -1,11 +1,13 @@
 package cases
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"sync"
 	"testing"
+	"time"
 
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
@@ -169,47 +171,55 @@ func TestBackfillIsCapped(t *testing.T) {
 	}
 }
 
-func TestAStaleClientDoesNotHoldUpTheBackfillOfOthers(t *testing.T) {
+func TestStaleClientsDoNotHoldUpTheBackfillOfOthers(t *testing.T) {
 	s := newScene(t)
 	writer := s.direct()
-	stale := s.etcd.Revision()
-	gone := writer.MustCreate(t, testenv.Pod("ns/gone"))
-	writer.MustDelete(t, "ns/gone")
-	// That is beyond the first round of the backfill.
-	recent := s.etcd.WriteElsewhere(1100)
-	missed := writer.MustCreate(t, testenv.Pod("ns/a"))
-
-	stuck, proceed := make(chan struct{}, 1), make(chan struct{})
-	release := sync.OnceFunc(func() { close(proceed) })
+	// missed makes a change that only a backfill reads. Its round waits until held is closed.
+	missed := func(key string) (from int64, pod *example.Pod, held chan struct{}) {
+		from, pod = s.etcd.Revision(), writer.MustCreate(t, testenv.Pod(key))
+		writer.MustDelete(t, key)
+		return from, pod, make(chan struct{})
+	}
+	stale, oldPod, secondRound := missed("ns/old")
+	s.etcd.WriteElsewhere(1100) // more than the first round reads
+	recent, newPod, firstRound := missed("ns/new")
+	held := map[string]chan struct{}{s.pods.EtcdKey("ns/new"): firstRound, s.pods.EtcdKey("ns/old"): secondRound}
 	s.transform().BeforeRead(func(key string) error {
-		if key == s.pods.EtcdKey("ns/gone") {
-			stuck <- struct{}{}
-			<-proceed
+		select {
+		case <-held[key]:
+		case <-t.Context().Done():
 		}
 		return nil
 	})
 	r := s.open(patient)
-	var staleClient sync.WaitGroup
-	defer staleClient.Wait()
-	defer release()
-	staleClient.Go(func() {
-		stream, err := r.WatchPods(t.Context(), testenv.From(stale))
-		if err != nil {
-			t.Error(err)
-			return
-		}
-		defer stream.Stop()
-		if event, err := stream.Next(); err != nil || event.Pod.Name != gone.Name {
-			t.Errorf("the stale client got %v, %v", event, err)
-		}
-	})
-	testenv.Eventually(t, func() error {
-		if floor := r.status().HistoryFloor; len(stuck) == 0 || floor > recent {
-			return fmt.Errorf("history begins at revision %d, and %d rounds are stuck", floor, len(stuck))
-		}
-		return nil
-	})
-	r.MustWatch(t, testenv.From(recent)).Expect(t, watch.Added, missed)
+
+	var staleClients, recentClient sync.WaitGroup
+	arrive := func(clients *sync.WaitGroup, from int64, want *example.Pod) {
+		clients.Go(func() {
+			ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout)
+			defer cancel()
+			stream, err := r.WatchPods(ctx, testenv.From(from))
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			defer stream.Stop()
+			if event, err := stream.Next(); err != nil {
+				t.Errorf("the client from revision %d: %v", from, err)
+			} else if event.Pod.Name != want.Name {
+				t.Errorf("the client from revision %d got %v, want %s", from, event, want.Name)
+			}
+		})
+		// The worst order is that in which they were started. Any other must pass too.
+		time.Sleep(20 * time.Millisecond)
+	}
+	arrive(&staleClients, stale, oldPod)
+	arrive(&staleClients, stale, oldPod)
+	arrive(&recentClient, recent, newPod)
+	close(firstRound)
+	recentClient.Wait()
+	close(secondRound)
+	staleClients.Wait()
 }
 
 func TestNoBackfillAfterItsWindow(t *testing.T) {

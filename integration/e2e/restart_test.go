@@ -7,17 +7,20 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/retry"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -31,8 +34,10 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 	generation := int64(1)
 	write := func() error {
 		generation++
-		_, err := ships.Patch(t.Context(), "tern", types.MergePatchType, fmt.Appendf(nil, `{"spec":{"crew":%d}}`, generation), metav1.PatchOptions{})
-		return err
+		return retry.OnError(retry.DefaultRetry, crossedGoAway, func() error {
+			_, err := ships.Patch(t.Context(), "tern", types.MergePatchType, fmt.Appendf(nil, `{"spec":{"crew":%d}}`, generation), metav1.PatchOptions{})
+			return err
+		})
 	}
 	informer := startInformer(t, c.admin, namespace)
 	informer.expect(t, generation)
@@ -48,7 +53,7 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 		t.Error("the informer's watch never moved")
 	}
 
-	// Then under writes, none of which may fail or go unseen.
+	// Then under writes, none of which a replica may fail or the informer miss.
 	ctx, stopWriting := context.WithCancel(t.Context())
 	var writer sync.WaitGroup
 	defer writer.Wait()
@@ -71,6 +76,13 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 		t.Error("the informer's watch did not move in the second restart")
 	}
 	t.Logf("%d writes seen, %d watch requests that resumed", generation-1, informer.resumes.Load())
+}
+
+// crossedGoAway recognises a request that the kube-apiserver sent just as the replica closed their
+// connection. No handler saw it, but the proxy cannot send a body twice, so it answers 503.
+func crossedGoAway(err error) bool {
+	cause, ok := apierrors.StatusCause(err, metav1.CauseTypeUnexpectedServerResponse)
+	return ok && strings.Contains(cause.Message, "cannot retry err [http2: Transport received Server's graceful shutdown GOAWAY]")
 }
 
 // informer is a client-go informer of one Ship, and a record of what it sent and saw.

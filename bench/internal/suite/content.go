@@ -23,12 +23,18 @@ import (
 // contentSample is how many objects checkContent compares.
 const contentSample = 25
 
+// checkComplete lists everything, unless a step has already gone over all objects.
+func (t *trial) checkComplete() error {
+	if len(t.warmed) > 0 {
+		return nil
+	}
+	_, err := t.warmUp(warmth{format: t.nativeFormat()})
+	return err
+}
+
 // checkContent looks at what stamps cannot show. After the measurements it lists and watch-lists a
 // sample of the objects in each format, and compares every field with what etcd was given.
 func (t *trial) checkContent() error {
-	if !slices.Contains(caches, t.Contender) {
-		return nil
-	}
 	var indexes []int
 	var ids []string
 	for i := range contentSample {

@@ -102,13 +102,18 @@ var sections = []section{
 			}},
 			{run: repeatedList, contenders: withUncached, rows: []row{
 				{"list-repeated", "CPU of a repeated full list, JSON", report.Seconds, target(0.95, 0.95)},
+				{"heap-listed", "Live heap while full lists keep the cache warm", report.Bytes, nil},
 			}},
 			{run: labelList, shapes: pods, contenders: withUncached, rows: []row{
 				{"list-label", "CPU per label list that matches one object", report.Seconds, target(30, 30)},
 			}},
-			{run: consistentLists, shapes: pods, contenders: report.Contenders, rows: []row{
-				{"consistent-p50", "Consistent list latency, 8 readers, another resource written: p50", report.Seconds, target(30, 30)},
-				{"consistent-p99", "Consistent list latency, 8 readers, another resource written: p99", report.Seconds, target(20, 20)},
+			{run: consistentLists(atRandom), shapes: pods, contenders: report.Contenders, rows: []row{
+				{"consistent-p50", "Consistent list latency, 8 readers at random times: p50", report.Seconds, target(30, 30)},
+				{"consistent-p99", "Consistent list latency, 8 readers at random times: p99", report.Seconds, target(20, 20)},
+			}},
+			{run: consistentLists(polling), shapes: pods, contenders: report.Contenders, rows: []row{
+				{"polling-p50", "Consistent list latency, 8 readers that poll: p50", report.Seconds, target(30, 30)},
+				{"polling-p99", "Consistent list latency, 8 readers that poll: p99", report.Seconds, target(20, 20)},
 			}},
 		}},
 		{shapes: typed, steps: []step{
@@ -124,6 +129,7 @@ var sections = []section{
 			}},
 			{run: moreClients(jsonFormat), costly: stockOnly, rows: []row{
 				{"sink-json", "CPU of 20 more watch-list clients, JSON, into a sink", report.Seconds, target(40, 40)},
+				{"heap-json", "Live heap while JSON watch-lists keep the cache warm", report.Bytes, nil},
 			}},
 			{run: overTLS(jsonFormat, plain, warm), shapes: pods, contenders: withLimit, costly: stockOnly, rows: []row{
 				{"tls-json", "CPU of 5 more watch-list clients, JSON, over TLS", report.Seconds, target(6, 6)},
@@ -132,7 +138,7 @@ var sections = []section{
 				{"tls-json-gzip", "CPU of 5 more watch-list clients, JSON, over TLS, gzip", report.Seconds, nil},
 			}},
 			{run: storm, shapes: pods, rows: []row{
-				{"storm-p99", "Commit-to-delivery p99, 1,000 watchers, during a watch-list storm", report.Seconds, target(2, 2)},
+				{"storm-p99", "Commit-to-delivery p99, 1,000 watchers, during a watch-list storm, warm", report.Seconds, target(2, 2)},
 			}},
 			{run: fanOut(steady), shapes: pods, contenders: withLimit, rows: []row{
 				{"fanout", "CPU per delivered event, 2,000 unfiltered watchers, steady writes", report.Seconds, target(4, 4)},
@@ -150,6 +156,7 @@ var sections = []section{
 			}},
 			{run: moreClients(protobufFormat), costly: stockOnly, rows: []row{
 				{"sink-proto", "CPU of 20 more watch-list clients, protobuf, into a sink", report.Seconds, target(10, 0)},
+				{"heap-proto", "Live heap while protobuf watch-lists keep the cache warm", report.Bytes, nil},
 			}},
 			{run: overTLS(protobufFormat, plain, warm), contenders: withLimit, rows: []row{
 				{"tls-proto", "CPU of 5 more watch-list clients, protobuf, over TLS", report.Seconds, target(1.7, 0)},

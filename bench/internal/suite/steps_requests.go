@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"slices"
 	"time"
@@ -17,20 +18,36 @@ import (
 
 const callers = 8
 
-// latencies has the callers make calls for the given time, with a pause after each. Caller c makes the
-// calls numbered c, c+callers and so on. It returns the seconds that each call took, and those of the whole.
-func (t *trial) latencies(duration, pause time.Duration, call func(n int) error) (each []float64, wall float64, err error) {
+// A pause is the time between one call and the next.
+type pause func(*rand.Rand) time.Duration
+
+func nonstop(*rand.Rand) time.Duration { return 0 }
+
+// polling is the worst case for stock, which releases its readers together every 100 ms, so that each
+// comes back early in the next period. With no pause at all, most reads would crowd into the moments
+// when no write has come since the last one, and the slow ones would be too few to show.
+func polling(*rand.Rand) time.Duration { return 10 * time.Millisecond }
+
+// atRandom spreads the readers evenly over that period.
+func atRandom(r *rand.Rand) time.Duration {
+	return time.Duration(r.Int64N(int64(100 * time.Millisecond)))
+}
+
+// latencies has the callers make calls for four seconds. Caller c makes the calls numbered c, c+callers
+// and so on. It returns the seconds that each call took, and those of the whole.
+func (t *trial) latencies(between pause, call func(n int) error) (each []float64, wall float64, err error) {
 	byCaller := make([][]float64, callers)
 	c, err := t.measure("", func() error {
-		end := time.Now().Add(t.long(duration))
+		end := time.Now().Add(t.long(4 * time.Second))
 		return parallel(callers, func(caller int) error {
+			random := rand.New(rand.NewPCG(uint64(t.Repetition), uint64(caller)))
 			for n := caller; n == caller || time.Now().Before(end); n += callers {
 				start := time.Now()
 				if err := call(n); err != nil {
 					return err
 				}
 				byCaller[caller] = append(byCaller[caller], time.Since(start).Seconds())
-				time.Sleep(pause)
+				time.Sleep(between(random))
 			}
 			return nil
 		})
@@ -67,7 +84,7 @@ func gets(t *trial) error {
 		return err
 	}
 	defer release()
-	each, wall, err := t.latencies(time.Second, 0, call)
+	each, wall, err := t.latencies(nonstop, call)
 	return errors.Join(err, t.record(float64(len(each))/wall))
 }
 
@@ -79,7 +96,7 @@ func updates(t *trial) error {
 		return err
 	}
 	written := make([]check.Stamp, len(indexes))
-	each, wall, err := t.latencies(time.Second, 0, func(n int) error {
+	each, wall, err := t.latencies(nonstop, func(n int) error {
 		i := n % len(indexes)
 		written[i] = check.Stamp{Index: i, Written: time.Now().UnixNano()}
 		written[i].Replace(bodies[i])
@@ -117,7 +134,7 @@ func first(kind warmth) func(*trial) error {
 
 func repeatedList(t *trial) error {
 	cpu, err := t.cpuPerWarmRead("", warmth{format: jsonFormat})
-	return errors.Join(err, t.record(cpu))
+	return errors.Join(err, t.record(cpu, t.addedHeap()))
 }
 
 func (t *trial) cpuPerWarmRead(label string, kind warmth) (float64, error) {
@@ -153,10 +170,11 @@ func (t *trial) cpuPerLabelList(label string, matches int) (float64, error) {
 	return t.cpuPerCall("label", 300*time.Millisecond, list)
 }
 
-func consistentLists(t *trial) error {
-	// Without the pause most reads would crowd into the moments when no write has come since the
-	// last read, and the slow ones would be too few to show.
-	const duration, pause = 1500 * time.Millisecond, 10 * time.Millisecond
+func consistentLists(between pause) func(*trial) error {
+	return func(t *trial) error { return t.recordConsistentLists(between) }
+}
+
+func (t *trial) recordConsistentLists(between pause) error {
 	path := t.server.Path(dataset.LoneNamespace, "")
 	var stamps []check.Stamp
 	list := func(int) error { return t.read(path, jsonFormat, check.TallyOf(stamps...)) }
@@ -175,7 +193,7 @@ func consistentLists(t *trial) error {
 	}
 	defer release()
 	stopChurn := t.churn()
-	each, _, err := t.latencies(duration, pause, call)
+	each, _, err := t.latencies(between, call)
 	if err := errors.Join(err, stopChurn()); err != nil {
 		return err
 	}

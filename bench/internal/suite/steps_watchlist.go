@@ -21,7 +21,7 @@ func moreClients(format string) func(*trial) error {
 			return err
 		}
 		cpu, err := t.cpuOfReadAll(kind, t.many(20), want)
-		return errors.Join(err, t.record(cpu))
+		return errors.Join(err, t.record(cpu, t.addedHeap()))
 	}
 }
 

@@ -2,9 +2,11 @@ package suite
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/rpc"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -62,7 +64,10 @@ func (t *trial) run() error {
 			return fmt.Errorf("%s: %w", t.step.rows[0].id, err)
 		}
 	}
-	if err := t.checkContent(); err != nil {
+	if !slices.Contains(caches, t.Contender) {
+		return nil
+	}
+	if err := errors.Join(t.checkComplete(), t.checkContent()); err != nil {
 		return fmt.Errorf("checking content: %w", err)
 	}
 	return nil

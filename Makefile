@@ -30,7 +30,7 @@ install-test:
 	go mod download
 	go test -tags install -count=1 -timeout 20m ./integration/install
 
-## Measure Crowsnest beside the stock cacher (about 20 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (about 30 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench:
 	go run ./bench $(value BENCH)

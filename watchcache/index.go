@@ -116,7 +116,7 @@ func (c *Cache) build(a attribute) {
 	}
 	x := index{attribute: a, tree: newTree(), usedAt: &atomic.Int64{}}
 	x.usedAt.Store(c.config.Budget.clock.Load())
-	for e := range s.entries.between("", c.everything.start, c.everything.end) {
+	for e := range s.Covered(c.everything) {
 		x.replace(nil, e)
 	}
 

@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 const shipsPath = "/apis/fleet.example.com/v1alpha1/ships"
@@ -22,7 +23,7 @@ func TestOnlyTheGeneratedCredentialIsAdmitted(t *testing.T) {
 	s := start(t, newOptions(dir))
 
 	admin, err := clientcmd.BuildConfigFromFlags("", filepath.Join(dir, "kubeconfig"))
-	check(t, err)
+	expect.NoError(t, err)
 	if admin.Insecure || !strings.HasPrefix(admin.Host, "https://127.0.0.1:") {
 		t.Errorf("the kubeconfig points at %s (insecure: %t), want verified TLS on loopback", admin.Host, admin.Insecure)
 	}
@@ -49,7 +50,7 @@ func TestOnlyTheGeneratedCredentialIsAdmitted(t *testing.T) {
 
 	for name, want := range map[string]os.FileMode{".": 0o700, "etcd": 0o700, "kubeconfig": 0o600, "auth-header": 0o600, "server.key": 0o600} {
 		info, err := os.Stat(filepath.Join(dir, name))
-		check(t, err)
+		expect.NoError(t, err)
 		if got := info.Mode().Perm(); got != want {
 			t.Errorf("%s has mode %v, want %v", name, got, want)
 		}
@@ -59,10 +60,10 @@ func TestOnlyTheGeneratedCredentialIsAdmitted(t *testing.T) {
 func TestAnExistingKubeconfigIsMadePrivate(t *testing.T) {
 	dir := t.TempDir()
 	kubeconfig := filepath.Join(dir, "kubeconfig")
-	check(t, os.WriteFile(kubeconfig, nil, 0o644))
+	expect.NoError(t, os.WriteFile(kubeconfig, nil, 0o644))
 	start(t, newOptions(dir))
 	info, err := os.Stat(kubeconfig)
-	check(t, err)
+	expect.NoError(t, err)
 	if got := info.Mode().Perm(); got != 0o600 {
 		t.Errorf("got mode %v, want 0600", got)
 	}
@@ -75,7 +76,7 @@ func TestStatusViewShowsBothResources(t *testing.T) {
 	get(t, s.ClientConfig(), "/apis/fleet.example.com/v1alpha1/harbors")
 	_, body := get(t, s.ClientConfig(), cacher.StatusPath)
 	var status cacher.Status
-	check(t, json.Unmarshal([]byte(body), &status))
+	expect.NoError(t, json.Unmarshal([]byte(body), &status))
 	objects := map[string]int{}
 	for _, resource := range status.Resources {
 		objects[resource.Resource] = resource.Objects

@@ -13,6 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestAPI(t *testing.T) {
@@ -21,7 +23,7 @@ func TestAPI(t *testing.T) {
 	t.Run("table", func(t *testing.T) {
 		_, body := get(t, s.ClientConfig(), shipsPath+"?limit=1", "application/json;as=Table;g=meta.k8s.io;v=v1")
 		var table metav1.Table
-		check(t, json.Unmarshal([]byte(body), &table))
+		expect.NoError(t, json.Unmarshal([]byte(body), &table))
 		var columns []string
 		for _, column := range table.ColumnDefinitions {
 			columns = append(columns, column.Name)
@@ -87,7 +89,7 @@ func TestAPI(t *testing.T) {
 				{"type":%q,"status":"True","reason":"Test","message":"","lastTransitionTime":"2020-01-01T00:00:00Z"}]}}`, owner)
 			var err error
 			ship, err = s.ships.Patch(t.Context(), "tern", types.ApplyPatchType, []byte(patch), metav1.PatchOptions{FieldManager: owner}, "status")
-			check(t, err)
+			expect.NoError(t, err)
 		}
 		if status := fmt.Sprint(ship.Object["status"]); !strings.Contains(status, "Inspected") || !strings.Contains(status, "Insured") {
 			t.Errorf("got %s, want both conditions", status)

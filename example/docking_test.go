@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestShipsDock(t *testing.T) {
@@ -30,12 +31,12 @@ func TestShipsDock(t *testing.T) {
 			cork.SetGroupVersionKind(v1alpha1.GroupVersion.WithKind("Harbor"))
 			cork.SetName("cork")
 			_, err := harbors.Create(t.Context(), cork, metav1.CreateOptions{})
-			check(t, err)
+			expect.NoError(t, err)
 			s.awaitDocked(t, "tern", metav1.ConditionTrue, "InHarbor")
 			_, err = harbors.Patch(t.Context(), "cork", types.MergePatchType, []byte(`{"spec":{"closed":true}}`), metav1.PatchOptions{})
-			check(t, err)
+			expect.NoError(t, err)
 			s.awaitDocked(t, "tern", metav1.ConditionFalse, "HarborClosed")
-			check(t, harbors.Delete(t.Context(), "cork", metav1.DeleteOptions{}))
+			expect.NoError(t, harbors.Delete(t.Context(), "cork", metav1.DeleteOptions{}))
 			if ship := s.awaitDocked(t, "tern", metav1.ConditionFalse, "NoSuchHarbor"); !meta.IsStatusConditionTrue(ship.Status.Conditions, "Insured") {
 				t.Errorf("another's condition was lost: %v", ship.Status)
 			}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/server"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // patience bounds every wait. It is far more than any of them needs.
@@ -55,7 +56,7 @@ func launch(t *testing.T, o *server.Options) *instance {
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	s, err := server.Start(ctx, o)
-	check(t, err)
+	expect.NoError(t, err)
 	stop := sync.OnceFunc(func() {
 		cancel()
 		if err := s.Wait(); err != nil {
@@ -73,28 +74,28 @@ func launch(t *testing.T, o *server.Options) *instance {
 func start(t *testing.T, o *server.Options) *instance {
 	t.Helper()
 	s := launch(t, o)
-	check(t, s.WaitReady(bounded(t)))
+	expect.NoError(t, s.WaitReady(bounded(t)))
 	return s
 }
 
 func (s *instance) createShip(t *testing.T, name, harbor string) *unstructured.Unstructured {
 	t.Helper()
 	ship, err := s.ships.Create(t.Context(), newShip(name, harbor), metav1.CreateOptions{})
-	check(t, err)
+	expect.NoError(t, err)
 	return ship
 }
 
 func (s *instance) patchShip(t *testing.T, name, patch string, subresource ...string) *unstructured.Unstructured {
 	t.Helper()
 	ship, err := s.ships.Patch(t.Context(), name, types.MergePatchType, []byte(patch), metav1.PatchOptions{}, subresource...)
-	check(t, err)
+	expect.NoError(t, err)
 	return ship
 }
 
 func (s *instance) shipNames(t *testing.T, options metav1.ListOptions) []string {
 	t.Helper()
 	list, err := s.ships.List(t.Context(), options)
-	check(t, err)
+	expect.NoError(t, err)
 	var names []string
 	for _, ship := range list.Items {
 		names = append(names, ship.GetName())
@@ -115,15 +116,15 @@ func newShip(name, harbor string) *unstructured.Unstructured {
 func get(t *testing.T, config *rest.Config, path string, accept ...string) (int, string) {
 	t.Helper()
 	client, err := rest.HTTPClientFor(config)
-	check(t, err)
+	expect.NoError(t, err)
 	request, err := http.NewRequestWithContext(bounded(t), http.MethodGet, config.Host+path, nil)
-	check(t, err)
+	expect.NoError(t, err)
 	request.Header["Accept"] = accept
 	response, err := client.Do(request)
-	check(t, err)
+	expect.NoError(t, err)
 	defer func() { _ = response.Body.Close() }()
 	body, err := io.ReadAll(response.Body)
-	check(t, err)
+	expect.NoError(t, err)
 	return response.StatusCode, string(body)
 }
 
@@ -141,12 +142,5 @@ func receive[T any](t *testing.T, from <-chan T) T {
 	case <-time.After(patience):
 		t.Fatal("nothing arrived")
 		panic("unreachable")
-	}
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestInformer(t *testing.T) {
@@ -53,7 +54,7 @@ func TestInformer(t *testing.T) {
 				},
 				DeleteFunc: func(obj any) { report("delete", obj) },
 			})
-			check(t, err)
+			expect.NoError(t, err)
 			ctx, cancel := context.WithCancel(bounded(t))
 			var running sync.WaitGroup
 			running.Go(func() { informer.RunWithContext(ctx) })
@@ -68,7 +69,7 @@ func TestInformer(t *testing.T) {
 			s.patchShip(t, "gannet", `{"spec":{"crew":7}}`)
 			s.patchShip(t, "petrel", `{"spec":{"harbor":"bergen"}}`)
 			s.patchShip(t, "albatross", `{"spec":{"harbor":"lisbon"}}`)
-			check(t, s.ships.Delete(ctx, "gannet", metav1.DeleteOptions{}))
+			expect.NoError(t, s.ships.Delete(ctx, "gannet", metav1.DeleteOptions{}))
 
 			for _, want := range []string{"initial albatross", "add gannet", "update gannet", "add petrel", "delete albatross", "delete gannet"} {
 				if got := receive(t, events); got != want {

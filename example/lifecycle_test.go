@@ -23,6 +23,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 	"github.com/crowsnest/crowsnest/example/server"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestRestartKeepsDataAndDoesNotSeedAgain(t *testing.T) {
@@ -31,7 +32,7 @@ func TestRestartKeepsDataAndDoesNotSeedAgain(t *testing.T) {
 	if got, want := first.shipNames(t, metav1.ListOptions{}), []string{"albatross", "petrel", "tern"}; !slices.Equal(got, want) {
 		t.Fatalf("first start: got %v, want %v", got, want)
 	}
-	check(t, first.ships.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
+	expect.NoError(t, first.ships.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
 	first.createShip(t, "gannet", "bergen")
 	first.stop()
 
@@ -46,17 +47,17 @@ func TestRestartKeepsDataAndDoesNotSeedAgain(t *testing.T) {
 
 func TestReplicasShareAnEtcd(t *testing.T) {
 	dir, err := standalone.OpenDir(t.TempDir())
-	check(t, err)
-	t.Cleanup(func() { check(t, dir.Close()) })
+	expect.NoError(t, err)
+	t.Cleanup(func() { expect.NoError(t, dir.Close()) })
 	etcd, err := dir.StartEtcd(bounded(t))
-	check(t, err)
-	t.Cleanup(func() { check(t, etcd.Close()) })
+	expect.NoError(t, err)
+	t.Cleanup(func() { expect.NoError(t, etcd.Close()) })
 	replica := func() *instance {
 		return start(t, parse(t, t.TempDir(), "--etcd-servers="+etcd.Endpoint))
 	}
 
 	a := replica()
-	check(t, a.ships.Delete(t.Context(), "tern", metav1.DeleteOptions{}))
+	expect.NoError(t, a.ships.Delete(t.Context(), "tern", metav1.DeleteOptions{}))
 	b := replica()
 	a.createShip(t, "gannet", "bergen")
 	if got, want := b.shipNames(t, metav1.ListOptions{}), []string{"albatross", "gannet", "petrel"}; !slices.Equal(got, want) {
@@ -69,7 +70,7 @@ func TestStopEndsOpenWatchesCleanly(t *testing.T) {
 	// Read raw, because client-go's watch hides the difference between an end and a cut.
 	client := discovery.NewDiscoveryClientForConfigOrDie(s.ClientConfig()).RESTClient()
 	stream, err := client.Get().AbsPath(shipsPath).Param("watch", "true").Stream(bounded(t))
-	check(t, err)
+	expect.NoError(t, err)
 	defer func() { _ = stream.Close() }()
 
 	s.stop()
@@ -112,7 +113,7 @@ func TestReadyzWaitsForTheCaches(t *testing.T) {
 	}
 
 	open()
-	check(t, s.WaitReady(ctx))
+	expect.NoError(t, s.WaitReady(ctx))
 	if code, body := get(t, s.ClientConfig(), "/readyz"); code != http.StatusOK {
 		t.Errorf("got %d after the fill:\n%s", code, body)
 	}
@@ -138,7 +139,7 @@ func TestConflictsWithARunningServerAreExplained(t *testing.T) {
 	dir := t.TempDir()
 	running := start(t, newOptions(dir))
 	address, err := url.Parse(running.ClientConfig().Host)
-	check(t, err)
+	expect.NoError(t, err)
 
 	wantStartError(t, newOptions(dir), "another server is using the data directory "+dir)
 	other := t.TempDir()
@@ -168,7 +169,7 @@ func TestStandaloneRefusesOtherAddresses(t *testing.T) {
 	o := newOptions(t.TempDir())
 	// With a listener given, nothing would be bound even if the check were broken.
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	expect.NoError(t, err)
 	defer func() { _ = listener.Close() }()
 	o.Recommended.SecureServing.Listener = listener
 	o.Recommended.SecureServing.BindAddress = net.IPv4zero
@@ -182,7 +183,7 @@ func parse(t *testing.T, dataDir string, args ...string) *server.Options {
 	for _, section := range o.Flags().FlagSets {
 		flags.AddFlagSet(section)
 	}
-	check(t, flags.Parse(args))
+	expect.NoError(t, flags.Parse(args))
 	return o
 }
 

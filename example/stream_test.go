@@ -13,6 +13,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/stream"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 const shipStream = stream.Path + "?resource=" + shipsPath
@@ -26,10 +27,10 @@ func TestStream(t *testing.T) {
 	watched := request(t, s.ClientConfig(), http.MethodGet, shipsPath+bergen+"&watch=true", nil)
 
 	var fromStream, fromWatch struct{ Object json.RawMessage }
-	check(t, json.NewDecoder(watched.Body).Decode(&fromWatch))
+	expect.NoError(t, json.NewDecoder(watched.Body).Decode(&fromWatch))
 	for lines := bufio.NewScanner(streamed.Body); fromStream.Object == nil && lines.Scan(); {
 		if data, ok := strings.CutPrefix(lines.Text(), "data: "); ok {
-			check(t, json.Unmarshal([]byte(data), &fromStream))
+			expect.NoError(t, json.Unmarshal([]byte(data), &fromStream))
 		}
 	}
 	if string(fromStream.Object) != string(fromWatch.Object) {
@@ -81,7 +82,7 @@ func TestTheLivePagesKeyOpensNothingElse(t *testing.T) {
 		if response.StatusCode != test.want {
 			t.Errorf("%s %s with %v: got %s, want %d", test.method, test.path, test.header, response.Status, test.want)
 		}
-		check(t, response.Body.Close())
+		expect.NoError(t, response.Body.Close())
 	}
 	if policy := request(t, anonymous, "GET", "/live/", nil).Header.Get("Content-Security-Policy"); !strings.HasPrefix(policy, "default-src 'none'") {
 		t.Errorf("the page's policy is %q", policy)
@@ -97,7 +98,7 @@ func (s *instance) signIn(t *testing.T) string {
 	}
 	response := request(t, rest.AnonymousClientConfig(s.ClientConfig()), http.MethodPost, "/live/session", http.Header{"Authorization": {"Bearer " + link[1]}})
 	cookie, err := http.ParseSetCookie(response.Header.Get("Set-Cookie"))
-	check(t, err)
+	expect.NoError(t, err)
 	if !cookie.HttpOnly || !cookie.Secure || cookie.SameSite != http.SameSiteStrictMode {
 		t.Errorf("got the cookie %s", cookie)
 	}
@@ -108,14 +109,14 @@ func (s *instance) signIn(t *testing.T) string {
 func request(t *testing.T, config *rest.Config, method, path string, header http.Header) *http.Response {
 	t.Helper()
 	client, err := rest.HTTPClientFor(config)
-	check(t, err)
+	expect.NoError(t, err)
 	req, err := http.NewRequestWithContext(bounded(t), method, config.Host+path, nil)
-	check(t, err)
+	expect.NoError(t, err)
 	if header != nil {
 		req.Header = header
 	}
 	response, err := client.Do(req)
-	check(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { _ = response.Body.Close() })
 	return response
 }

@@ -54,22 +54,15 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 	}
 
 	// Then under writes, none of which a replica may fail or the informer miss.
-	ctx, stopWriting := context.WithCancel(t.Context())
-	var writer sync.WaitGroup
-	defer writer.Wait()
-	defer stopWriting()
-	writer.Go(func() {
-		for tick := time.Tick(20 * time.Millisecond); ctx.Err() == nil; <-tick {
-			if err := write(); err != nil {
-				// The details hold the body of an answer that came from the kube-apiserver's proxy.
-				t.Errorf("writing during the restart: %v: %+v", err, responsewriters.ErrorToAPIStatus(err).Details)
-				return
-			}
+	stopWriting := testenv.Repeat(t, 20*time.Millisecond, func(context.Context) error {
+		if err := write(); err != nil {
+			// The details hold the body of an answer that came from the kube-apiserver's proxy.
+			return fmt.Errorf("writing during the restart: %w: %+v", err, responsewriters.ErrorToAPIStatus(err).Details)
 		}
+		return nil
 	})
 	c.rollingRestart(t)
 	stopWriting()
-	writer.Wait()
 	expect.NoError(t, write())
 	informer.expect(t, generation)
 	if informer.resumes.Load() == resumed {

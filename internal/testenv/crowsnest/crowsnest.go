@@ -11,6 +11,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -26,9 +27,7 @@ func NewReplica(t testing.TB, opts ...cacher.Option) *Replica {
 	t.Helper()
 	getter := cacher.Wrap(generic.RESTOptions{Decorator: registry.StorageWithCacher()}, opts...)
 	c, err := cacher.Of(getter)
-	if err != nil {
-		t.Fatal(err)
-	}
+	expect.NoError(t, err)
 	return &Replica{Cacher: c, t: t, getter: getter}
 }
 
@@ -36,13 +35,9 @@ func NewReplica(t testing.TB, opts ...cacher.Option) *Replica {
 func (r *Replica) Start(resource *testenv.Resource) *testenv.Store {
 	r.t.Helper()
 	options, err := r.getter.GetRESTOptions(resource.Config.GroupResource, testenv.NewPod())
-	if err != nil {
-		r.t.Fatal(err)
-	}
+	expect.NoError(r.t, err)
 	store, err := resource.Open(r.t, options.Decorator)
-	if err != nil {
-		r.t.Fatal(err)
-	}
+	expect.NoError(r.t, err)
 	return store
 }
 
@@ -69,9 +64,7 @@ func OpenUncached(t testing.TB, resource *testenv.Resource, onConnect func(*kube
 		NewFunc:        testenv.NewPod,
 		ReverseKeyFunc: resource.ReverseKeyFunc(),
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
+	expect.NoError(t, err)
 	destroy := sync.OnceFunc(func() { store.Close() })
 	t.Cleanup(destroy)
 	return &testenv.Store{Interface: store, Resource: resource, Destroy: destroy}

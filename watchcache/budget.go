@@ -11,6 +11,9 @@ import (
 // maxVictims bounds the search for room, and with it the time for which the budget is locked.
 const maxVictims = 8
 
+// sweepInterval is how often the budget's clock moves.
+const sweepInterval = time.Second
+
 // Budget bounds the memory that caches spend on history and on forms.
 //
 // History may take half; a cache gives some up only while that half is exceeded and it holds
@@ -21,7 +24,7 @@ const maxVictims = 8
 // it has been used again and can displace a less useful one. A scan larger than the budget thus
 // passes through the recent queue and leaves the rest alone.
 //
-// The caches' own goroutines sweep the budget, so it needs no closing.
+// A timer sweeps the budget for as long as it holds forms, so it needs no closing.
 type Budget struct {
 	limit int64
 	idle  time.Duration
@@ -35,6 +38,7 @@ type Budget struct {
 	mu           sync.Mutex // guards the fields below
 	recent, kept formQueue
 	sweptAt      int64
+	sweeping     bool // a sweep is scheduled
 }
 
 // NewBudget returns a budget of limit bytes, which drops forms that go unused for idle.
@@ -43,13 +47,18 @@ func NewBudget(limit int64, idle time.Duration) *Budget {
 }
 
 func (b *Budget) admit(f *form) {
-	f.usedAt.Store(b.clock.Load())
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if f.entry.origin.closed.Load() {
 		f.evict()
 		return
 	}
+	if !b.sweeping {
+		b.sweeping = true
+		b.clock.Store(int64(time.Since(b.start)))
+		time.AfterFunc(sweepInterval, b.sweep)
+	}
+	f.usedAt.Store(b.clock.Load())
 	f.charge(f.size)
 	b.recent.push(f)
 	b.enforce()
@@ -86,15 +95,18 @@ func (b *Budget) makeRoom(f *form, keptLimit int64) bool {
 }
 
 // sweep moves the clock on, and now and then drops the idle forms.
-func (b *Budget) sweep(now time.Time) {
+func (b *Budget) sweep() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	clock := max(int64(now.Sub(b.start)), b.clock.Load())
+	clock := int64(time.Since(b.start))
 	b.clock.Store(clock)
 	b.enforce()
 	if clock-b.sweptAt >= int64(b.idle/4) {
 		b.sweptAt = clock
 		b.dropIf(func(f *form) bool { return clock-f.usedAt.Load() > int64(b.idle) })
+	}
+	if b.sweeping = b.recent.forms.Len()+b.kept.forms.Len() > 0; b.sweeping {
+		time.AfterFunc(sweepInterval, b.sweep)
 	}
 }
 

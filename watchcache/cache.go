@@ -17,13 +17,10 @@ import (
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
-// maxTick is the most time between two rounds of bookmarks and housekeeping.
-const maxTick = time.Second
-
 // ErrDiverged means that a change does not fit what the cache holds, so an earlier one was lost.
 var ErrDiverged = errors.New("the cache has diverged from storage")
 
-// Config describes a cache. Every field is required.
+// Config describes a cache. Every field is required, unless it says otherwise.
 type Config struct {
 	Resource schema.GroupResource
 	// Prefix starts every key, and ends with a slash.
@@ -41,7 +38,12 @@ type Config struct {
 	HistoryMaxEvents int
 
 	BookmarkInterval time.Duration
-	MaxWatchers      int
+	// BookmarksDue, which may be nil, is called about once a second while some watcher's bookmark
+	// is at most two seconds away. That is the time to Apply a recent revision. It is called under
+	// no lock, from any goroutine, and must not block.
+	BookmarksDue func()
+
+	MaxWatchers int
 }
 
 // Change is what one revision did to one key.
@@ -71,9 +73,12 @@ type Cache struct {
 	history    *history
 	dispatcher *dispatcher
 
-	wake chan struct{}
-	stop chan struct{}
-	wg   sync.WaitGroup
+	// undispatched counts the calls of Apply that dispatch has yet to answer. A goroutine
+	// dispatches for as long as it is not zero.
+	undispatched atomic.Int64
+	activity     activity
+	stop         chan struct{}
+	wg           sync.WaitGroup
 
 	building sync.Mutex // held while an index is built
 	heals    atomic.Int64
@@ -90,19 +95,19 @@ func New(config Config) *Cache {
 		config:     config,
 		objectType: reflect.TypeOf(config.NewFunc()),
 		packer:     compact.NewPacker(),
-		origin:     &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource)},
 		history: &history{
 			budget:    config.Budget,
 			window:    config.HistoryWindow,
 			minEvents: config.HistoryMinEvents,
 			maxEvents: config.HistoryMaxEvents,
 		},
-		wake:  make(chan struct{}, 1),
-		stop:  make(chan struct{}),
-		draft: contents{entries: newTree(), unreadable: newTree()},
+		activity: make(activity, 1),
+		stop:     make(chan struct{}),
+		draft:    contents{entries: newTree(), unreadable: newTree()},
 	}
+	c.origin = &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource), activity: c.activity}
 	c.everything = keySelector(config.Prefix, true)
-	c.dispatcher = newDispatcher(config, c.history, c.origin.metrics)
+	c.dispatcher = newDispatcher(config, c.history, c.origin.metrics, c.activity)
 	return c
 }
 
@@ -117,8 +122,7 @@ func (c *Cache) Load(entries []*Entry) {
 func (c *Cache) Start(revision int64) {
 	c.history.floor, c.dispatcher.revision = revision, revision
 	c.publish(c.draft.fork(), revision, 0)
-	c.config.Budget.sweep(time.Now())
-	c.wg.Go(c.run)
+	c.wg.Go(c.keepUp)
 }
 
 // Snapshot returns the latest snapshot.
@@ -134,11 +138,8 @@ func (c *Cache) Apply(changes []Change, revision int64) error {
 		return err
 	}
 	c.origin.metrics.Received.Add(float64(len(changes)))
-	if !c.dispatcher.skipTo(c.Snapshot()) {
-		select {
-		case c.wake <- struct{}{}:
-		default:
-		}
+	if !c.dispatcher.skipTo(c.Snapshot()) && c.undispatched.Add(1) == 1 {
+		c.wg.Go(c.dispatch)
 	}
 	// Only when history is full of undispatched events does the writer wait for fan-out.
 	if !c.history.shrink(c.dispatcher.position.Load()) {
@@ -205,31 +206,12 @@ func (c *Cache) publish(frozen contents, revision, position int64) {
 	if old := c.snapshot.Swap(s); old != nil {
 		close(old.superseded)
 	}
+	c.activity.signal()
 }
 
-// run is the cache's one goroutine.
-func (c *Cache) run() {
-	ticker := time.NewTicker(min(maxTick, c.config.BookmarkInterval))
-	defer ticker.Stop()
-	var reported Stats
-	defer func() { c.report(reported, Stats{}) }()
-	for {
-		select {
-		case <-c.stop:
-			return
-		case <-c.wake:
-			c.dispatcher.advance(c.Snapshot())
-		case <-ticker.C:
-			now := time.Now()
-			c.dispatcher.advance(c.Snapshot())
-			c.dispatcher.tick(now)
-			c.config.Budget.sweep(now)
-			c.dropKept(now)
-			c.dropIdleIndexes()
-			stats := c.Stats()
-			c.report(reported, stats)
-			reported = stats
-		}
+func (c *Cache) dispatch() {
+	for calls := c.undispatched.Load(); calls > 0; calls = c.undispatched.Add(-calls) {
+		c.dispatcher.advance(c.Snapshot())
 	}
 }
 

@@ -19,9 +19,10 @@ const dispatchChunk = 32
 // dispatcher sends history to the live watchers, and keeps track of the others. It never waits
 // for a watcher: one whose channel is full is left to catch up.
 type dispatcher struct {
-	config  Config
-	history *history
-	metrics *telemetry.Resource
+	config   Config
+	history  *history
+	metrics  *telemetry.Resource
+	activity activity
 
 	// position is the first event not yet dispatched. It is always at the start of a revision,
 	// and changes only under mu.
@@ -43,11 +44,12 @@ type dispatcher struct {
 	groups    []*group // scratch
 }
 
-func newDispatcher(config Config, history *history, metrics *telemetry.Resource) *dispatcher {
+func newDispatcher(config Config, history *history, metrics *telemetry.Resource, activity activity) *dispatcher {
 	d := &dispatcher{
 		config:    config,
 		history:   history,
 		metrics:   metrics,
+		activity:  activity,
 		audience:  newAudience(config.Prefix),
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
@@ -131,12 +133,18 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 }
 
 // tick sends the bookmarks that are due, ages history, and ends the watches that it has passed.
-func (d *dispatcher) tick(now time.Time) {
+// It returns when the next bookmark is due, or zero, and whether one had to be put off.
+func (d *dispatcher) tick(now time.Time, latest *Snapshot) (next time.Time, overdue bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if d.position.Load() >= latest.position {
+		d.revision = max(d.revision, latest.revision)
+	}
 	d.streaming.Store(new(atomic.Int32))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
-		return w.state == live && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		sent := w.state == live && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		overdue = overdue || !sent
+		return sent
 	})
 
 	pinned := int64(math.MaxInt64)
@@ -153,6 +161,7 @@ func (d *dispatcher) tick(now time.Time) {
 			w.interrupt(errTooSlow)
 		}
 	}
+	return d.bookmarks.Next(now), overdue
 }
 
 func (d *dispatcher) census() [ended]int {

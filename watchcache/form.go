@@ -27,6 +27,8 @@ const (
 type origin struct {
 	budget  *Budget
 	metrics *telemetry.Resource
+	// activity is signalled when the figures below change, so that the cache reports them.
+	activity activity
 
 	decodedBytes, frameBytes atomic.Int64
 	closed                   atomic.Bool
@@ -122,6 +124,7 @@ func (f *form) charge(size int64) {
 	} else {
 		f.entry.origin.frameBytes.Add(size)
 	}
+	f.entry.origin.activity.signal()
 }
 
 // decode makes the decoded form, unless that has been done.

@@ -19,7 +19,7 @@ const (
 type index struct {
 	attribute
 	tree
-	// usedAt is by the budget's clock, and shared between the index's forks.
+	// usedAt is in Unix nanoseconds, and shared between the index's forks.
 	usedAt *atomic.Int64
 }
 
@@ -88,7 +88,7 @@ func (c *Cache) Index(selector *Selector) {
 	s := c.Snapshot()
 	best, indexed := s.narrowest(selector, selector.start)
 	if indexed {
-		best.index.usedAt.Store(c.config.Budget.clock.Load())
+		best.index.usedAt.Store(time.Now().UnixNano())
 	} else {
 		best.candidates = s.Count(selector, "")
 	}
@@ -115,7 +115,7 @@ func (c *Cache) build(a attribute) {
 		return
 	}
 	x := index{attribute: a, tree: newTree(), usedAt: &atomic.Int64{}}
-	x.usedAt.Store(c.config.Budget.clock.Load())
+	x.usedAt.Store(time.Now().UnixNano())
 	for e := range s.Covered(c.everything) {
 		x.replace(nil, e)
 	}
@@ -135,8 +135,8 @@ func (c *Cache) build(a attribute) {
 	c.publish(c.draft.fork(), latest.revision, latest.position)
 }
 
-func (c *Cache) dropIdleIndexes() {
-	cold := c.config.Budget.clock.Load() - int64(indexIdle)
+func (c *Cache) dropIdleIndexes(now time.Time) {
+	cold := now.Add(-indexIdle).UnixNano()
 	idle := func(x index) bool { return x.usedAt.Load() < cold }
 	if !slices.ContainsFunc(c.Snapshot().indexes, idle) {
 		return

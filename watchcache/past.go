@@ -27,6 +27,7 @@ func (c *Cache) Keep(s *Snapshot) {
 		c.kept = slices.Delete(c.kept, 0, 1)
 	}
 	c.kept = append(c.kept, keptSnapshot{Snapshot: s, usedAt: time.Now()})
+	c.activity.signal()
 }
 
 // At returns the snapshot of a revision, or nil if that is before history or after the latest
@@ -58,11 +59,13 @@ func (c *Cache) At(revision int64) *Snapshot {
 }
 
 // dropKept forgets the snapshots that are idle, or that would hold entries which history has let go.
-func (c *Cache) dropKept(now time.Time) {
+// It returns how many are left.
+func (c *Cache) dropKept(now time.Time) int {
 	start := c.history.extent().start
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.kept = slices.DeleteFunc(c.kept, func(k keptSnapshot) bool { return k.position < start || now.Sub(k.usedAt) > keptIdle })
+	return len(c.kept)
 }
 
 // HistoryFloor returns the revision after which history is complete, and whether Backfill can still lower it.
@@ -81,4 +84,5 @@ func (c *Cache) Backfill(changes []Change, floor, upTo int64) {
 	}
 	c.history.prepend(events, floor, upTo)
 	c.history.shrink(c.dispatcher.position.Load())
+	c.activity.signal()
 }

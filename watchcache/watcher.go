@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
+	"github.com/crowsnest/crowsnest/bookmark"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 )
 
@@ -86,6 +87,16 @@ type Watcher struct {
 // a 429 if there are too many watchers or selectors, a 410 if history does not reach back to After, or that
 // of the unreadable keys that the selector covers.
 func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, error) {
+	w, err := c.watch(ctx, request)
+	if err == nil && request.Bookmarks {
+		now := time.Now()
+		deadline, _ := ctx.Deadline()
+		c.announceBookmark(now, bookmark.Due(now, deadline, c.config.BookmarkInterval))
+	}
+	return w, err
+}
+
+func (c *Cache) watch(ctx context.Context, request WatchRequest) (*Watcher, error) {
 	selector, d := request.Selector, c.dispatcher
 	if selector.weight > maxLoad {
 		return nil, apierrors.NewBadRequest(fmt.Sprintf("the selector is too large for a watch: it has more than %d requirements", maxLoad))
@@ -213,6 +224,7 @@ func (d *dispatcher) end(w *Watcher, cause error) {
 
 // setState needs mu.
 func (d *dispatcher) setState(w *Watcher, state watcherState) {
+	d.activity.signal()
 	d.counts[w.state]--
 	if w.state = state; state != ended {
 		d.counts[state]++

@@ -4,6 +4,7 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
+	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
@@ -13,13 +14,16 @@ import (
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/client/pkg/v3/transport"
+
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
-// certificates names the PEM files of a throwaway CA and of the two parties that it vouches for.
+// certificates names the PEM files of a throwaway CA and of the parties that it vouches for.
+// With authentication on, etcd takes a certificate's name for that of a user.
 type certificates struct {
-	ca             string
-	server, client keyPair
+	ca                   string
+	server, client, root keyPair
 }
 
 type keyPair struct{ cert, key string }
@@ -55,6 +59,15 @@ func newCertificates(t testing.TB) *certificates {
 			IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 			ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 		}),
-		client: issue("client", &x509.Certificate{ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}),
+		client: issue(clientUser, &x509.Certificate{ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}),
+		root:   issue(rootUser, &x509.Certificate{ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}),
 	}
+}
+
+// tlsConfig returns what a client needs to present a certificate.
+func (c *certificates) tlsConfig(t testing.TB, as keyPair) *tls.Config {
+	t.Helper()
+	config, err := transport.TLSInfo{TrustedCAFile: c.ca, CertFile: as.cert, KeyFile: as.key}.ClientConfig()
+	expect.NoError(t, err)
+	return config
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -31,6 +30,7 @@ type Etcd struct {
 	token            string
 	certs            *certificates
 	progressInterval time.Duration
+	streamLimit      uint32
 }
 
 // EtcdOption changes how StartEtcd starts the cluster.
@@ -46,6 +46,9 @@ func WithMutualTLS() EtcdOption { return func(e *Etcd) { e.certs = newCertificat
 func WithProgressInterval(d time.Duration) EtcdOption {
 	return func(e *Etcd) { e.progressInterval = d }
 }
+
+// WithStreamLimit makes each member allow n streams at once on a connection.
+func WithStreamLimit(n uint32) EtcdOption { return func(e *Etcd) { e.streamLimit = n } }
 
 // StartEtcd returns an empty cluster, at revision 1, that has a leader.
 func StartEtcd(t testing.TB, opts ...EtcdOption) *Etcd {
@@ -199,10 +202,7 @@ var reconnectQuickly = grpc.WithConnectParams(grpc.ConnectParams{
 func (e *Etcd) clientConfig(endpoints ...string) clientv3.Config {
 	config := clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{reconnectQuickly}}
 	if e.certs != nil {
-		var err error
-		info := transport.TLSInfo{TrustedCAFile: e.certs.ca, CertFile: e.certs.client.cert, KeyFile: e.certs.client.key}
-		config.TLS, err = info.ClientConfig()
-		expect.NoError(e.t, err)
+		config.TLS = e.certs.tlsConfig(e.t, e.certs.root)
 	}
 	return config
 }

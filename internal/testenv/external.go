@@ -65,6 +65,9 @@ func (m *Member) launchExternal(binary string) {
 		}
 		args = append(args, flag+e.progressInterval.String())
 	}
+	if e.streamLimit > 0 {
+		args = append(args, fmt.Sprint("--max-concurrent-streams=", e.streamLimit))
+	}
 	if e.certs != nil {
 		args = append(args, "--client-cert-auth", "--trusted-ca-file="+e.certs.ca,
 			"--cert-file="+e.certs.server.cert, "--key-file="+e.certs.server.key)

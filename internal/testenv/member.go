@@ -110,6 +110,9 @@ func (m *Member) launchEmbedded() {
 	config.UnsafeNoFsync = true
 	config.EnableGRPCGateway = false
 	config.WatchProgressNotifyInterval = e.progressInterval
+	if e.streamLimit > 0 {
+		config.MaxConcurrentStreams = e.streamLimit
+	}
 	if os.Getenv(logsEnv) == "" {
 		config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
 	}

@@ -11,11 +11,12 @@ import (
 	"testing"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -27,8 +28,10 @@ import (
 // Proxy stands between a store and one etcd member. It passes everything on unchanged until
 // told otherwise, and counts what it sees. It is safe for concurrent use.
 type Proxy struct {
+	t       testing.TB
 	address string
 	backend *grpc.ClientConn
+	stop    func() // ends the server that listens now
 
 	scanGate, watchGate, newWatchGate gate
 
@@ -36,46 +39,59 @@ type Proxy struct {
 	counts         Counts
 	watches        map[*watchStream]struct{}
 	filter         WatchFilter
+	onRange        RangeInterceptor
+	onWatch        WatchInterceptor
+	statusDenied   bool
 	maxMessageSize int
 	noRangeStream  bool
 	version        string
 }
 
-// Counts is what a Proxy has seen. A scan is a Range or RangeStream call over a key range,
-// as opposed to one key.
-type Counts struct {
-	Connections      int // open now
-	Gets             int // Range calls for one key
-	Txns             int // transactions, which is how stores write
-	Scans            int // scans that return values
-	StreamedScans    int // those of Scans that were RangeStream calls
-	KeyScans         int // scans that return only keys or a count
-	ActiveScans      int // those of Scans that are under way now
-	PeakScans        int // the highest ActiveScans so far
-	WatchStreams     int // open now
-	WatchesCreated   int
-	ProgressRequests int
-	Oversized        int // responses refused for their size
-}
+// RangeInterceptor sees a Range or RangeStream call before it goes to etcd, with sent at 0, and
+// again before each response after the first, with the number sent so far. It may block until ctx
+// ends. An error ends the call in place of what would have come next. Calls may overlap.
+type RangeInterceptor func(ctx context.Context, request *pb.RangeRequest, sent int) error
 
-// StartProxy starts a proxy for a member that does not use TLS.
+// StartProxy starts a proxy for a member. It serves plain text, and shows a member that uses TLS
+// the certificate of Etcd.Transport.
 func StartProxy(t testing.TB, member *Member) *Proxy {
 	t.Helper()
+	security := insecure.NewCredentials()
+	if certs := member.cluster.certs; certs != nil {
+		security = credentials.NewTLS(certs.tlsConfig(t, certs.client))
+	}
 	backend, err := grpc.NewClient("passthrough:///"+member.clientAddress, reconnectQuickly,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithTransportCredentials(security),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	expect.NoError(t, err)
-	p := &Proxy{address: ReserveAddress(t), backend: backend, watches: map[*watchStream]struct{}{}}
-	listener := bind(t, func() (net.Listener, error) { return net.Listen("tcp", p.address) })
-	server := grpc.NewServer(grpc.UnknownServiceHandler(p.serve), grpc.StatsHandler(connectionCounter{p}), grpc.WaitForHandlers(true))
-	var serving sync.WaitGroup
-	serving.Go(func() { _ = server.Serve(listener) })
+	p := &Proxy{t: t, address: ReserveAddress(t), backend: backend, watches: map[*watchStream]struct{}{}}
+	p.listen(0)
 	t.Cleanup(func() {
-		server.Stop()
-		serving.Wait()
+		p.stop()
 		_ = backend.Close()
 	})
 	return p
+}
+
+func (p *Proxy) listen(streamLimit uint32) {
+	p.t.Helper()
+	listener := bind(p.t, func() (net.Listener, error) { return net.Listen("tcp", p.address) })
+	server := grpc.NewServer(grpc.UnknownServiceHandler(p.serve), grpc.StatsHandler(trafficCounter{p}),
+		grpc.MaxConcurrentStreams(streamLimit), grpc.WaitForHandlers(true))
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = server.Serve(listener) })
+	p.stop = func() {
+		server.Stop()
+		serving.Wait()
+	}
+}
+
+// LimitStreams restarts the proxy, which breaks its connections, and from then on allows n streams
+// at once on each. Zero lifts the limit. It is for the test's goroutine only.
+func (p *Proxy) LimitStreams(n uint32) {
+	p.t.Helper()
+	p.stop()
+	p.listen(n)
 }
 
 // Endpoint returns the URL to use in place of the member's.
@@ -103,6 +119,12 @@ func (p *Proxy) DisableRangeStream() { p.locked(func() { p.noRangeStream = true 
 
 // ReportVersion makes Status calls give another version than etcd's own.
 func (p *Proxy) ReportVersion(version string) { p.locked(func() { p.version = version }) }
+
+// DenyStatus refuses Status calls, as etcd 3.6 does for a user who is not root.
+func (p *Proxy) DenyStatus() { p.locked(func() { p.statusDenied = true }) }
+
+// InterceptRanges applies an interceptor to the calls that start from now on. Nil removes it.
+func (p *Proxy) InterceptRanges(f RangeInterceptor) { p.locked(func() { p.onRange = f }) }
 
 func (p *Proxy) locked(f func()) {
 	p.mu.Lock()
@@ -132,13 +154,21 @@ func (p *Proxy) serve(_ any, client grpc.ServerStream) error {
 	if err := client.RecvMsg(request); err != nil {
 		return err
 	}
-	return p.forward(ctx, method, request, client)
+	return p.forward(ctx, method, request, client, func(int) error { return nil })
 }
 
 func (p *Proxy) serveStatus(ctx context.Context, client grpc.ServerStream) error {
 	request := new(pb.StatusRequest)
 	if err := client.RecvMsg(request); err != nil {
 		return err
+	}
+	var denied bool
+	p.locked(func() {
+		p.counts.Statuses++
+		denied = p.statusDenied
+	})
+	if denied {
+		return rpctypes.ErrGRPCPermissionDenied
 	}
 	response, err := pb.NewMaintenanceClient(p.backend).Status(ctx, request)
 	if err != nil {
@@ -155,7 +185,9 @@ func (p *Proxy) serveRange(ctx context.Context, method string, client grpc.Serve
 	}
 	streamed := method == pb.KV_RangeStream_FullMethodName
 	var refused, scan bool
+	var intercept RangeInterceptor
 	p.locked(func() {
+		intercept = p.onRange
 		switch c := &p.counts; {
 		case streamed && p.noRangeStream:
 			refused = true
@@ -182,10 +214,19 @@ func (p *Proxy) serveRange(ctx context.Context, method string, client grpc.Serve
 			return err
 		}
 	}
-	return p.forward(ctx, method, request, client)
+	return p.forward(ctx, method, request, client, func(sent int) error {
+		if intercept == nil {
+			return nil
+		}
+		return intercept(ctx, request, sent)
+	})
 }
 
-func (p *Proxy) forward(ctx context.Context, method string, request proto.Message, client grpc.ServerStream) error {
+// forward calls proceed at the points that RangeInterceptor describes.
+func (p *Proxy) forward(ctx context.Context, method string, request proto.Message, client grpc.ServerStream, proceed func(sent int) error) error {
+	if err := proceed(0); err != nil {
+		return err
+	}
 	etcd, err := p.backend.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method)
 	if err != nil {
 		return err
@@ -193,12 +234,17 @@ func (p *Proxy) forward(ctx context.Context, method string, request proto.Messag
 	if err := etcd.SendMsg(request); err != nil {
 		return err
 	}
-	for {
+	for sent := 0; ; sent++ {
 		response := new(emptypb.Empty)
 		if err := etcd.RecvMsg(response); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
+		}
+		if sent > 0 {
+			if err := proceed(sent); err != nil {
+				return err
+			}
 		}
 		if err := p.send(client, response); err != nil {
 			return err
@@ -219,20 +265,3 @@ func (p *Proxy) send(client grpc.ServerStream, response proto.Message) (err erro
 	}
 	return client.SendMsg(response)
 }
-
-type connectionCounter struct{ proxy *Proxy }
-
-func (c connectionCounter) HandleConn(_ context.Context, event stats.ConnStats) {
-	switch event.(type) {
-	case *stats.ConnBegin:
-		c.proxy.locked(func() { c.proxy.counts.Connections++ })
-	case *stats.ConnEnd:
-		c.proxy.locked(func() { c.proxy.counts.Connections-- })
-	}
-}
-
-func (connectionCounter) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context {
-	return ctx
-}
-func (connectionCounter) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context { return ctx }
-func (connectionCounter) HandleRPC(context.Context, stats.RPCStats)                       {}

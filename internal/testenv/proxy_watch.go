@@ -16,6 +16,13 @@ import (
 // the range that the stream watches. Calls never overlap, and must not call the Proxy.
 type WatchFilter func(key string, response *pb.WatchResponse) []*pb.WatchResponse
 
+// WatchInterceptor sees the request that creates a watch before it goes to etcd. It may block
+// until ctx, which is the stream's, ends. An error ends the stream. Calls may overlap.
+type WatchInterceptor func(ctx context.Context, request *pb.WatchCreateRequest) error
+
+// InterceptWatches applies an interceptor to the watches created from now on. Nil removes it.
+func (p *Proxy) InterceptWatches(f WatchInterceptor) { p.locked(func() { p.onWatch = f }) }
+
 // IsProgress reports whether a watch response is a progress notification.
 func IsProgress(r *pb.WatchResponse) bool {
 	return len(r.Events) == 0 && !r.Created && !r.Canceled && r.CompactRevision == 0
@@ -103,7 +110,7 @@ func (p *Proxy) serveWatch(ctx context.Context, client grpc.ServerStream) error 
 		return context.Cause(ctx)
 	}
 	// Returning from this handler fails the receive that this goroutine waits in.
-	go p.relayWatchRequests(stream, etcd)
+	go p.relayWatchRequests(ctx, stream, etcd)
 	err = p.relayWatchResponses(ctx, stream, etcd)
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -111,20 +118,29 @@ func (p *Proxy) serveWatch(ctx context.Context, client grpc.ServerStream) error 
 	return err
 }
 
-func (p *Proxy) relayWatchRequests(stream *watchStream, etcd pb.Watch_WatchClient) {
+func (p *Proxy) relayWatchRequests(ctx context.Context, stream *watchStream, etcd pb.Watch_WatchClient) {
 	for {
 		request := new(pb.WatchRequest)
 		if stream.client.RecvMsg(request) != nil {
 			return
 		}
+		create := request.GetCreateRequest()
+		var intercept WatchInterceptor
 		p.locked(func() {
-			if create := request.GetCreateRequest(); create != nil {
+			if create != nil {
+				intercept = p.onWatch
 				stream.key = string(create.Key)
 				p.counts.WatchesCreated++
 			} else if request.GetProgressRequest() != nil {
 				p.counts.ProgressRequests++
 			}
 		})
+		if intercept != nil {
+			if err := intercept(ctx, create); err != nil {
+				stream.end(err)
+				return
+			}
+		}
 		if etcd.Send(request) != nil {
 			return
 		}

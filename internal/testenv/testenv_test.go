@@ -3,12 +3,16 @@ package testenv
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"strings"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -134,8 +138,58 @@ func TestProxy(t *testing.T) {
 	if _, err := client.Get(ctx, "a"); status.Code(err) != codes.ResourceExhausted {
 		t.Errorf("an oversized response gave %v", err)
 	}
-	want := Counts{Connections: 1, Gets: 1, Scans: 1, PeakScans: 1, WatchesCreated: 1, Oversized: 1}
+	want := Counts{Connections: 1, Dials: 1, Messages: 3, Gets: 1, Scans: 1, PeakScans: 1, WatchesCreated: 1, Oversized: 1}
 	if got := p.Counts(); got != want {
 		t.Errorf("counted %+v, want %+v", got, want)
+	}
+}
+
+func TestStreamLimits(t *testing.T) {
+	const limit = 3
+	for name, start := range map[string]func(*testing.T) (*Etcd, string){
+		"etcd": func(t *testing.T) (*Etcd, string) {
+			e := StartEtcd(t, WithStreamLimit(limit))
+			return e, e.Members[0].Endpoint()
+		},
+		"proxy": func(t *testing.T) (*Etcd, string) {
+			e := StartEtcd(t)
+			p := StartProxy(t, e.Members[0])
+			p.LimitStreams(limit)
+			return e, p.Endpoint()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			e, endpoint := start(t)
+			client := e.dial(endpoint)
+			defer func() { _ = client.Close() }()
+			open := func(patience time.Duration) error {
+				ctx, cancel := context.WithTimeout(t.Context(), patience)
+				t.Cleanup(cancel)
+				_, err := pb.NewWatchClient(client.ActiveConnection()).Watch(ctx, grpc.WaitForReady(true))
+				return err
+			}
+			for range limit {
+				expect.NoError(t, open(Timeout))
+			}
+			expect.Equal(t, "the answer to one stream more", status.Code(open(200*time.Millisecond)), codes.DeadlineExceeded)
+		})
+	}
+}
+
+func TestRestrictedUser(t *testing.T) {
+	t.Parallel()
+	e := StartEtcd(t, WithMutualTLS())
+	e.RestrictTo("/mine/")
+	plain := clientv3.Config{Endpoints: []string{StartProxy(t, e.Members[0]).Endpoint()}, Logger: zap.NewNop()}
+	client, err := clientv3.New(plain)
+	expect.NoError(t, err)
+	defer func() { _ = client.Close() }()
+
+	put(t, e, "/theirs/a", "")
+	_, err = client.Put(t.Context(), "/mine/a", "")
+	expect.NoError(t, err)
+	if _, err := client.Get(t.Context(), "/theirs/a"); !errors.Is(err, rpctypes.ErrPermissionDenied) {
+		t.Errorf("a read outside the prefix gave %v", err)
 	}
 }

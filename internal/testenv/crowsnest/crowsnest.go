@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/registry/generic/registry"
 
@@ -19,16 +21,30 @@ import (
 type Replica struct {
 	*cacher.Cacher
 	t      testing.TB
+	flags  *cacheFlags
 	getter generic.RESTOptionsGetter
+}
+
+// cacheFlags chooses decorators as a server's --watch-cache-sizes does.
+type cacheFlags struct {
+	uncached sync.Map // its keys are of type schema.GroupResource
+}
+
+func (f *cacheFlags) GetRESTOptions(resource schema.GroupResource, _ runtime.Object) (generic.RESTOptions, error) {
+	if _, uncached := f.uncached.Load(resource); uncached {
+		return generic.RESTOptions{Decorator: generic.UndecoratedStorage}, nil
+	}
+	return generic.RESTOptions{Decorator: registry.StorageWithCacher()}, nil
 }
 
 // NewReplica calls cacher.Wrap as a server with the watch cache enabled would.
 func NewReplica(t testing.TB, opts ...cacher.Option) *Replica {
 	t.Helper()
-	getter := cacher.Wrap(generic.RESTOptions{Decorator: registry.StorageWithCacher()}, opts...)
+	flags := &cacheFlags{}
+	getter := cacher.Wrap(flags, opts...)
 	c, err := cacher.Of(getter)
 	expect.NoError(t, err)
-	return &Replica{Cacher: c, t: t, getter: getter}
+	return &Replica{Cacher: c, t: t, flags: flags, getter: getter}
 }
 
 // Start opens a cached store and does not wait for its fill.
@@ -45,6 +61,13 @@ func (r *Replica) Start(resource *testenv.Resource) *testenv.Store {
 func (r *Replica) Open(resource *testenv.Resource) *testenv.Store {
 	r.t.Helper()
 	return r.Start(resource).WaitReady(r.t)
+}
+
+// OpenUncached excludes a resource from caching on this replica, and opens its store.
+func (r *Replica) OpenUncached(resource *testenv.Resource) *testenv.Store {
+	r.t.Helper()
+	r.flags.uncached.Store(resource.Config.GroupResource, true)
+	return r.Start(resource)
 }
 
 // Open returns a ready cached store on a replica of its own.

@@ -7,78 +7,98 @@ import (
 	"iter"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/pause"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
-const auditTimeout = 2 * time.Minute
+// confirmAttempts is how often in a row a confirmation may fail on an etcd that is up. By then its
+// client has retried whatever passes, and a new fill is the only way left to be sure.
+const confirmAttempts = 5
 
-// auditPeriodically takes turns with the other resources, so that etcd sees one audit at a time.
-func (s *session) auditPeriodically() {
-	c := s.store.cacher
-	for pause.For(s.ctx, wait.Jitter(c.settings.AuditInterval, 0.2)) {
-		select {
-		case c.audits <- struct{}{}:
-		case <-s.ctx.Done():
-			return
-		}
-		err := s.audit()
-		<-c.audits
-		if errors.Is(err, watchcache.ErrDiverged) {
-			s.end(err)
-		}
+// limitFunc runs a scan that no client has asked for, once the cluster has room for it.
+type limitFunc func(context.Context, upkeep.Urgency, func() error) error
+
+// auditor compares a cache's keys and revisions with etcd's.
+type auditor struct {
+	cache *watchcache.Cache
+	// keys hands visit the resource's records at a revision, in order and without values.
+	keys  func(ctx context.Context, revision int64, visit func([]etcd3.Record) error) error
+	limit limitFunc
+	// outage returns why the cache has no stream from etcd, or nil.
+	outage  func() error
+	metrics *telemetry.Resource
+}
+
+// periodic returns only ErrDiverged. An audit that cannot tell is logged, and the next tries again.
+func (a *auditor) periodic(ctx context.Context) error {
+	if a.outage() != nil {
+		return nil // It is confirmed when the stream resumes.
 	}
+	err := a.audit(ctx, upkeep.Deferrable)
+	if errors.Is(err, watchcache.ErrDiverged) {
+		return err
+	}
+	if err != nil && ctx.Err() == nil && !errors.Is(err, etcd3.ErrCompacted) {
+		klog.FromContext(ctx).Error(err, "Could not audit the cache")
+	}
+	return nil
 }
 
 // confirm audits a cache whose stream has resumed, before any later change is applied to it.
-func (s *session) confirm() error {
+func (a *auditor) confirm(ctx context.Context) error {
 	retry := pause.Backoff{Min: minRebuildDelay, Max: time.Second}
-	for {
-		err := s.audit()
+	for failures := 0; ; {
+		err := a.audit(ctx, upkeep.Urgent)
 		switch {
 		// If the revision is compacted, the resumed stream reports that too, unless it had passed it.
 		case err == nil || errors.Is(err, etcd3.ErrCompacted):
 			return nil
-		case errors.Is(err, watchcache.ErrDiverged):
+		case errors.Is(err, watchcache.ErrDiverged), errors.Is(err, etcd3.ErrRestored):
 			return err
-		case s.feed.Restored() != nil:
-			return s.feed.Restored()
-		case !retry.Wait(s.ctx):
-			return context.Cause(s.ctx)
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case a.outage() != nil:
+			failures = 0 // The feed tells of that, and a fill would fare no better.
+		default:
+			if failures++; failures == confirmAttempts {
+				return fmt.Errorf("comparing the cache with etcd after a broken stream: %w", err)
+			} else if failures == 1 {
+				klog.FromContext(ctx).Error(err, "Could not compare the cache with etcd after a broken stream; retrying")
+			}
+		}
+		if !retry.Wait(ctx) {
+			return context.Cause(ctx)
 		}
 	}
 }
 
 // audit checks the latest snapshot. An error other than ErrDiverged means that it could not tell.
-func (s *session) audit() error {
-	ctx, cancel := context.WithTimeout(s.ctx, auditTimeout)
-	defer cancel()
-	err := s.compare(ctx, s.cache.Snapshot())
+func (a *auditor) audit(ctx context.Context, urgency upkeep.Urgency) error {
+	err := a.limit(ctx, urgency, func() error { return a.compare(ctx, a.cache.Snapshot()) })
 	status := "success"
 	if errors.Is(err, watchcache.ErrDiverged) {
 		status = "failure"
 	} else if err != nil {
 		status = "error"
-		klog.FromContext(ctx).V(2).Info("Could not audit the cache", "err", err)
 	}
-	stock.StorageConsistencyCheckTotal.WithLabelValues(s.store.metrics.Group, s.store.metrics.Resource, status).Inc()
+	stock.StorageConsistencyCheckTotal.WithLabelValues(a.metrics.Group, a.metrics.Resource, status).Inc()
 	return err
 }
 
 // compare walks the snapshot's keys and revisions beside etcd's at that revision, and names the first that differs.
-func (s *session) compare(ctx context.Context, snapshot *watchcache.Snapshot) error {
-	nextCached, stop := iter.Pull(snapshot.Covered(s.cache.Everything()))
+func (a *auditor) compare(ctx context.Context, snapshot *watchcache.Snapshot) error {
+	nextCached, stop := iter.Pull(snapshot.Covered(a.cache.Everything()))
 	defer stop()
 	surplus := func(e *watchcache.Entry) error {
 		return fmt.Errorf("%w: it has %s at revision %d, and etcd does not", watchcache.ErrDiverged, e.Key(), snapshot.Revision())
 	}
-	scan := etcd3.Scan{Key: s.store.cacheConfig.Prefix, Recursive: true, Revision: snapshot.Revision(), KeysOnly: true}
-	err := s.store.etcd.Scan(ctx, scan, func(records []etcd3.Record) error {
+	err := a.keys(ctx, snapshot.Revision(), func(records []etcd3.Record) error {
 		for _, r := range records {
 			switch e, ok := nextCached(); {
 			case ok && e.Key() < r.Key:

@@ -2,122 +2,178 @@ package cacher
 
 import (
 	"context"
-	"sync/atomic"
+	"slices"
 	"time"
 
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
+	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 const (
 	// backfillTimeout and backfillBytes cover all rounds together.
 	backfillTimeout = 20 * time.Second
 	backfillBytes   = 128 << 20
+	// backfillPatience is how long a client waits, for the rounds and for their turns on etcd.
+	backfillPatience = backfillTimeout + 5*time.Second
 	// etcd scans every revision in a round, of all resources, and a round that fails yields nothing.
 	// So rounds start short, and each goes backfillGrowth times as far back as the one before.
 	firstBackfillDepth = 1024
 	backfillGrowth     = 4
 )
 
-// backfill extends a new cache's history backwards from etcd's, so that watches resume across a
-// restart. One goroutine runs the rounds, and all who wait look again after each, so that a client
-// who needs several cannot hold up or fail the others.
-type backfill struct {
-	oldest int64      // no round goes further back
-	wanted chan int64 // takes a revision whenever no round is under way
-	// nextRound is closed and replaced when a round ends, and over is closed when no more will run.
-	nextRound atomic.Pointer[chan struct{}]
-	over      chan struct{}
-
-	// These belong to the goroutine.
-	filledAt  int64
-	timeLeft  time.Duration
-	bytesLeft int64
+// pastSource is what a backfill needs of etcd.
+type pastSource struct {
+	// read is etcd3.Feed.Past, and definedAt etcd3.Store.DefinedAt.
+	read      func(ctx context.Context, after, upTo, maxBytes int64) ([]etcd3.Record, int64, error)
+	definedAt func(context.Context) (int64, error)
+	limit     limitFunc
+	decode    func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error)
 }
 
-func (s *session) startBackfill(allowed bool) {
-	limits, filledAt := s.store.cacher.settings, s.cache.Snapshot().Revision()
-	s.backfill = backfill{
-		oldest:    max(1, filledAt-limits.BackfillRevisions),
-		wanted:    make(chan int64),
-		over:      make(chan struct{}),
+// backfillLimits say how far back a backfill may go, and until when it may begin.
+type backfillLimits struct {
+	revisions, bytes int64
+	window           time.Duration
+}
+
+// backfill extends a new cache's history backwards from etcd's, so that watches resume across a
+// restart. Rounds run one at a time, and each is followed by a look at all who wait, so that a
+// client who needs several cannot hold up or fail the others.
+type backfill struct {
+	errand[backfillWaiter]
+	cache    *watchcache.Cache
+	source   pastSource
+	metrics  *telemetry.Resource
+	filledAt int64
+	oldest   int64 // no client may ask for more
+	closesAt time.Time
+
+	// These belong to the errand.
+	definedAt int64 // no round goes further back
+	timeLeft  time.Duration
+	bytesLeft int64
+	exhausted bool
+}
+
+type backfillWaiter struct {
+	revision int64
+	done     chan struct{}
+}
+
+func newBackfill(ctx context.Context, cache *watchcache.Cache, source pastSource, limits backfillLimits, metrics *telemetry.Resource) *backfill {
+	filledAt := cache.Snapshot().Revision()
+	b := &backfill{
+		cache: cache, source: source, metrics: metrics,
 		filledAt:  filledAt,
+		oldest:    max(1, filledAt-limits.revisions),
+		closesAt:  time.Now().Add(limits.window),
 		timeLeft:  backfillTimeout,
-		bytesLeft: min(backfillBytes, limits.MemoryBudget/2),
+		bytesLeft: min(backfillBytes, limits.bytes),
 	}
-	s.backfill.nextRound.Store(new(make(chan struct{})))
-	s.wg.Go(func() {
-		defer close(s.backfill.over)
-		window := time.After(limits.BackfillWindow)
-		for allowed {
-			select {
-			case revision := <-s.backfill.wanted:
-				allowed = s.backfillToward(revision)
-				close(*s.backfill.nextRound.Swap(new(make(chan struct{}))))
-			case <-window:
-				return
-			case <-s.ctx.Done():
-				return
-			}
+	b.ctx, b.step = ctx, b.serve
+	return b
+}
+
+// reach returns nil when history reaches the revision or never will, and missBackfilling if that
+// is still open after backfillPatience.
+func (b *backfill) reach(ctx context.Context, revision int64) error {
+	if floor, open := b.cache.HistoryFloor(); revision >= floor || !open || revision < b.oldest || !time.Now().Before(b.closesAt) {
+		return nil
+	}
+	waiter := backfillWaiter{revision: revision, done: make(chan struct{})}
+	b.add(waiter)
+	select {
+	case <-waiter.done:
+		return nil
+	case <-time.After(backfillPatience):
+		return missBackfilling
+	case <-b.ctx.Done():
+		return missInDoubt
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// serve lets go of the waiters for whom no round can do more, and runs one for the others.
+func (b *backfill) serve(waiters []backfillWaiter) []backfillWaiter {
+	floor, open := b.cache.HistoryFloor()
+	waiters = slices.DeleteFunc(waiters, func(w backfillWaiter) bool {
+		settled := w.revision >= floor || w.revision < b.definedAt || !open || b.exhausted
+		if settled {
+			close(w.done)
 		}
+		return settled
+	})
+	if len(waiters) > 0 {
+		b.exhausted = !b.extend(floor)
+	}
+	return waiters
+}
+
+// nextTarget is the revision that the round from floor goes back to.
+func nextTarget(filledAt, floor, oldest int64) int64 {
+	depth := max(firstBackfillDepth, backfillGrowth*(filledAt-floor))
+	return min(max(filledAt-depth, oldest), floor)
+}
+
+// extend runs one round, and reports whether another could get further.
+func (b *backfill) extend(floor int64) bool {
+	target, err := b.round(floor)
+	// History may have had no room for all that the round read.
+	reached, _ := b.cache.HistoryFloor()
+	switch {
+	case b.ctx.Err() != nil:
+	case err != nil:
+		b.metrics.Backfilled("failed")
+		klog.FromContext(b.ctx).Error(err, "Could not read etcd's history; older watches get 410", "revision", reached)
+	case reached > target:
+		b.metrics.Backfilled("partial")
+		klog.FromContext(b.ctx).V(2).Info("etcd's history is compacted or too large; older watches get 410", "revision", reached)
+	default:
+		b.metrics.Backfilled("complete")
+	}
+	return err == nil && reached == target && target < floor
+}
+
+// round prepends the changes in (target, floor] to history, or as many of the later ones as it can.
+func (b *backfill) round(floor int64) (target int64, err error) {
+	var records []etcd3.Record
+	var reached int64
+	err = b.source.limit(b.ctx, upkeep.Deferrable, func() error {
+		return b.timed(func(ctx context.Context) (err error) {
+			if b.definedAt, err = b.source.definedAt(ctx); err != nil {
+				return err
+			}
+			target = nextTarget(b.filledAt, floor, max(b.oldest, b.definedAt))
+			records, reached, err = b.source.read(ctx, target, floor, b.bytesLeft)
+			return err
+		})
+	})
+	if err != nil {
+		return target, err
+	}
+	return target, b.timed(func(ctx context.Context) error {
+		changes, err := b.changes(ctx, records)
+		if err == nil {
+			b.cache.Backfill(changes, reached, floor)
+		}
+		return err
 	})
 }
 
-// reachBack returns when history reaches the revision, or will not.
-func (s *session) reachBack(ctx context.Context, revision int64) {
-	// Without progress notifications, a round could not tell that it has read everything.
-	if revision < s.backfill.oldest || !s.feed.HasProgress() {
-		return
-	}
-	for ctx.Err() == nil {
-		roundEnded := *s.backfill.nextRound.Load()
-		if floor, open := s.cache.HistoryFloor(); revision >= floor || !open {
-			return
-		}
-		select {
-		case s.backfill.wanted <- revision:
-		case <-roundEnded:
-		case <-s.backfill.over:
-			return
-		case <-ctx.Done():
-		}
-	}
-}
-
-// backfillToward runs the next round if the revision needs it, and reports whether another could get further.
-func (s *session) backfillToward(revision int64) bool {
-	b := &s.backfill
-	floor, open := s.cache.HistoryFloor()
-	if revision >= floor || !open {
-		return open
-	}
-	depth := max(firstBackfillDepth, backfillGrowth*(b.filledAt-floor))
-	target := max(b.filledAt-depth, b.oldest)
-
-	started := time.Now()
-	ctx, cancel := context.WithTimeout(s.ctx, b.timeLeft)
+// timed runs work in the time that is left, which waiting for a turn does not use up.
+func (b *backfill) timed(work func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(b.ctx, b.timeLeft)
 	defer cancel()
-	err := s.backfillRound(ctx, target, floor)
-	b.timeLeft -= time.Since(started)
-	// History may have had no room for all that the round read.
-	reached, _ := s.cache.HistoryFloor()
-	switch {
-	case err != nil:
-		s.store.metrics.Backfilled("failed")
-		klog.FromContext(ctx).Error(err, "Could not read etcd's history; older watches get 410", "revision", reached)
-	case reached > target:
-		s.store.metrics.Backfilled("partial")
-		klog.FromContext(ctx).V(2).Info("etcd's history is compacted or too large; older watches get 410", "revision", reached)
-	default:
-		s.store.metrics.Backfilled("complete")
-	}
-	return err == nil && reached == target
+	defer func(started time.Time) { b.timeLeft -= time.Since(started) }(time.Now())
+	return work(ctx)
 }
 
-func (s *session) backfillRound(ctx context.Context, after, upTo int64) error {
-	records, reached, err := s.feed.Past(ctx, after, upTo, s.backfill.bytesLeft)
-	if err != nil {
-		return err
-	}
+func (b *backfill) changes(ctx context.Context, records []etcd3.Record) ([]watchcache.Change, error) {
 	// Only a key's first change brings a previous value that is not another change's result.
 	all := records
 	previous := make([]int, len(records)) // indexes into all, or -1
@@ -129,14 +185,14 @@ func (s *session) backfillRound(ctx context.Context, after, upTo int64) error {
 			before = -1
 		case !seen:
 			before, all = len(all), append(all, *r.Previous)
-			s.backfill.bytesLeft -= int64(len(r.Previous.Value))
+			b.bytesLeft -= int64(len(r.Previous.Value))
 		}
-		s.backfill.bytesLeft -= int64(len(r.Value))
+		b.bytesLeft -= int64(len(r.Value))
 		previous[i], latest[r.Key] = before, i
 	}
-	entries, err := s.decodeMissing(ctx, all)
+	entries, err := b.source.decode(ctx, all)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	changes := changesOf(records, entries)
 	for i, before := range previous {
@@ -144,6 +200,5 @@ func (s *session) backfillRound(ctx context.Context, after, upTo int64) error {
 			changes[i].Previous = entries[before]
 		}
 	}
-	s.cache.Backfill(changes, reached, upTo)
-	return nil
+	return changes, nil
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -77,23 +78,24 @@ type Cacher struct {
 
 	pool   etcd3.Pool
 	budget *watchcache.Budget
-	// scans has a token for each fallback scan under way, and audits one for the periodic audit.
-	scans, audits chan struct{}
-	wasReady      atomic.Bool
+	// scans has a token for each fallback scan under way.
+	scans    chan struct{}
+	wasReady atomic.Bool
 
-	mu        sync.Mutex // guards resources
+	mu        sync.Mutex // guards the fields below
 	resources []*Resource
+	lineage   lineage
 }
 
 func newCacher(opts []Option) *Cacher {
-	c := &Cacher{settings: settings.Default(), audits: make(chan struct{}, 1)}
+	c := &Cacher{settings: settings.Default()}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&c.settings)
 		}
 	}
 	if c.invalid = checkOptions(c.settings); c.invalid == nil {
-		c.pool.OnConnect = c.settings.OnConnect
+		c.pool.OnConnect, c.pool.Timeout, c.pool.Heartbeat = c.settings.OnConnect, c.settings.EtcdTimeout, c.settings.Heartbeat
 		c.budget = watchcache.NewBudget(c.settings.MemoryBudget, c.settings.FormIdle)
 		c.scans = make(chan struct{}, c.settings.MaxFallbackScans)
 	}
@@ -157,6 +159,9 @@ func (c *Cacher) add(r *Resource) {
 func (c *Cacher) remove(r *Resource) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if s, cached := r.Storage.(*store); cached && s.wasRead.Load() {
+		c.lineage.retire(r.name, time.Now(), c.settings.BackfillWindow)
+	}
 	if c.resources = slices.DeleteFunc(c.resources, func(other *Resource) bool { return other == r }); len(c.resources) == 0 {
 		telemetry.BudgetBytes.Add(-float64(c.settings.MemoryBudget))
 	}

@@ -8,20 +8,21 @@
 // No option is needed. [Of] leads from the wrapped getter to a readiness check, a status view,
 // and the resources that packages subscriber and stream serve.
 //
-// # Guarantees
-//
-//  1. Initial events equal etcd's content at one revision, and the watch goes on from exactly there.
-//  2. After that, every matching change arrives once and in order. A gap ends the watch with 410.
-//  3. No read, snapshot or bookmark shows part of an etcd revision.
-//  4. A bookmark follows every matching event up to its revision, and advances on quiet watches too.
-//  5. Reads without a resource version are linearizable, on any replica.
-//  6. A slow client delays nobody, and holds bounded memory.
-//  7. Stock and Crowsnest replicas can serve one etcd together.
+// What clients can rely on is in docs/guarantees.md.
 //
 // # Inside
 //
-// Each resource is a store (store.go), which runs one session at a time (session.go): a feed from
-// package etcd3 going into a cache from package watchcache. When a session can no longer be
-// trusted, its watchers get 410 and a new one starts from nothing. Requests go to the cache or to
-// etcd as route.go decides.
+// Each resource is a store (store.go), which runs one session at a time (lifecycle.go): a feed from
+// package etcd3 going into a cache from package watchcache (session.go). When a session can no
+// longer be trusted, its watchers get 410 and a new one starts from nothing. Reads go to the cache
+// or to etcd as route.go decides.
+//
+// A session's parts each have one job, and can be run without an etcd:
+//
+//	decoder        makes entries of stored values, and waits out a passing fault
+//	freshness      keeps the cache up with etcd's revision
+//	auditor        compares its keys and revisions with etcd's
+//	healer         decodes unreadable values again
+//	backfill       reads history from before the fill
+//	futureWatches  ends watches from revisions that etcd does not have
 package cacher

@@ -4,15 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"sync/atomic"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/storage"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
@@ -24,68 +25,98 @@ const (
 	stalledPatience = 20 * time.Millisecond
 )
 
-// errLagging means that etcd has what the request needs, and the cache does not.
-var errLagging = errors.New("the cache is behind etcd")
+// progressSource is what freshness needs of an etcd3.Feed.
+type progressSource interface {
+	Current(context.Context) (int64, error)
+	RequestProgress(revision int64)
+	ProgressCount() int64
+	HasProgress() bool
+	Intact() bool
+}
+
+// freshness keeps a cache up with etcd's revision, and knows when it is not.
+//
+// A cache learns of other resources' revisions only by asking for progress. It asks for a read that
+// needs to be current, for a bookmark that is nearly due, and when the scheduler gives it a turn.
+// If a read or a turn goes unanswered for too long, the cache is stalled, and reads stop waiting.
+type freshness struct {
+	ctx     context.Context // ends with the cache
+	feed    progressSource
+	cache   *watchcache.Cache
+	metrics *telemetry.Resource
+	// readTimeout is how long a read waits, and turnTimeout how long a turn may go unanswered.
+	readTimeout, turnTimeout time.Duration
+
+	// stalledAt is one more than the feed's progress count when the cache last stalled.
+	stalledAt atomic.Int64
+	lastBeat  atomic.Pointer[upkeep.Beat]
+	turn      turn // belongs to the heartbeat
+}
+
+// turn is a revision that the cache should reach. The zero value is none.
+type turn struct {
+	revision int64
+	// The cache has stood at from since then.
+	from  int64
+	since time.Time
+}
 
 // snapshot returns one that is as recent as the read demands. For an exact read that is the
 // latest, from which the caller goes back.
-func (s *session) snapshot(ctx context.Context, r read) (*watchcache.Snapshot, error) {
+func (f *freshness) snapshot(ctx context.Context, r read) (_ *watchcache.Snapshot, err error) {
 	if r.consistency == linearizable {
-		return s.current(ctx)
+		if r.revision, err = f.current(ctx); err != nil {
+			return nil, err
+		}
 	}
-	snapshot, err := s.reach(ctx, r.revision, false)
-	if !errors.Is(err, errLagging) {
+	snapshot, err := f.reach(ctx, r.revision, r.consistency == linearizable)
+	if err != missLagging {
 		return snapshot, err
 	}
-	current, err := s.currentRevision(ctx)
-	if err != nil {
-		return nil, err
+	if r.consistency != linearizable {
+		current, err := f.current(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if current < r.revision {
+			return nil, tooLarge(r.revision, current)
+		}
 	}
-	if current < r.revision {
-		return nil, storage.NewTooLargeResourceVersionError(uint64(r.revision), uint64(current), 1)
-	}
-	return nil, s.stall()
+	f.stall()
+	return nil, missLagging
 }
 
-// current returns a snapshot with every write that finished before the call.
-func (s *session) current(ctx context.Context) (*watchcache.Snapshot, error) {
-	revision, err := s.currentRevision(ctx)
-	if err != nil {
-		return nil, err
-	}
-	snapshot, err := s.reach(ctx, revision, true)
-	if errors.Is(err, errLagging) {
-		err = s.stall()
-	}
-	return snapshot, err
+func tooLarge(wanted, current int64) error {
+	return storage.NewTooLargeResourceVersionError(uint64(wanted), uint64(current), 1)
 }
 
-func (s *session) currentRevision(ctx context.Context) (int64, error) {
-	revision, err := s.feed.Current(ctx)
+// current returns etcd's revision.
+func (f *freshness) current(ctx context.Context) (int64, error) {
+	revision, err := f.feed.Current(ctx)
 	if errors.Is(err, etcd3.ErrRestored) {
-		err = errLagging
+		err = missInDoubt
 	}
 	return revision, err
 }
 
 // reach waits for a snapshot of at least the revision. If confirmed is set, it also waits out a
 // broken stream, behind which etcd may have been restored.
-func (s *session) reach(ctx context.Context, revision int64, confirmed bool) (*watchcache.Snapshot, error) {
+func (f *freshness) reach(ctx context.Context, revision int64, confirmed bool) (*watchcache.Snapshot, error) {
 	enough := func() (*watchcache.Snapshot, bool) {
-		snapshot := s.cache.Snapshot()
-		return snapshot, snapshot.Revision() >= revision && (!confirmed || s.feed.Intact())
+		snapshot := f.cache.Snapshot()
+		return snapshot, snapshot.Revision() >= revision && (!confirmed || f.feed.Intact())
 	}
 	if snapshot, ok := enough(); ok {
 		return snapshot, nil
 	}
-	s.feed.RequestProgress(revision)
+	f.feed.RequestProgress(revision)
 
-	started, patience, interval := time.Now(), s.store.cacher.settings.FreshnessTimeout, firstProgressRetry
-	if s.stalled() {
+	started, patience, interval := time.Now(), f.readTimeout, firstProgressRetry
+	if f.stalled() {
 		patience = min(patience, stalledPatience)
 	}
 	defer func() {
-		stock.WatchCacheReadWait.WithLabelValues(s.store.metrics.Group, s.store.metrics.Resource).Observe(time.Since(started).Seconds())
+		stock.WatchCacheReadWait.WithLabelValues(f.metrics.Group, f.metrics.Resource).Observe(time.Since(started).Seconds())
 	}()
 	retry := time.NewTimer(interval)
 	defer retry.Stop()
@@ -94,13 +125,15 @@ func (s *session) reach(ctx context.Context, revision int64, confirmed bool) (*w
 		switch {
 		case ok:
 			return snapshot, nil
-		case s.ctx.Err() != nil || time.Since(started) >= patience:
-			return nil, errLagging
+		case f.ctx.Err() != nil:
+			return nil, missInDoubt
+		case time.Since(started) >= patience:
+			return nil, missLagging
 		}
 		select {
 		case <-snapshot.Superseded():
 		case <-retry.C:
-			s.feed.RequestProgress(revision)
+			f.feed.RequestProgress(revision)
 			interval = min(2*interval, maxProgressRetry)
 			retry.Reset(interval)
 		case <-ctx.Done():
@@ -109,35 +142,56 @@ func (s *session) reach(ctx context.Context, revision int64, confirmed bool) (*w
 	}
 }
 
-// stalled reports whether a read has timed out, and since then etcd has sent no progress and no
-// heartbeat has found the cache current.
-func (s *session) stalled() bool { return s.stalledAt.Load() > s.feed.ProgressCount() }
-
-func (s *session) stall() error {
-	if at := s.feed.ProgressCount() + 1; s.stalledAt.Swap(at) != at && s.feed.HasProgress() && s.ctx.Err() == nil {
-		klog.FromContext(s.ctx).Info("The cache is behind etcd; reads that need it current go to etcd or get 429", "revision", s.cache.Snapshot().Revision())
-	}
-	return errLagging
-}
-
-// fallBack runs a scan of etcd in the place of a lagging cache, unless too many are under way.
-// Lag usually means overload, which unlimited scans would turn into an outage.
-func (s *store) fallBack(scan func() error) error {
-	select {
-	case s.cacher.scans <- struct{}{}:
-		defer func() { <-s.cacher.scans }()
-		s.metrics.FallbackScans.Inc()
-		return scan()
-	default:
-		s.metrics.Refused("lagging")
-		return apierrors.NewTooManyRequests(fmt.Sprintf("the cache of %s is behind etcd, and etcd is serving its limit of %d scans in its place",
-			s.cacheConfig.Resource, cap(s.cacher.scans)), 1)
+// prepareBookmarks brings the cache to the last heartbeat's revision, at one request a heartbeat at most.
+func (f *freshness) prepareBookmarks() {
+	if beat := f.lastBeat.Load(); beat != nil && !f.stalled() {
+		f.feed.RequestProgress(beat.Revision)
 	}
 }
 
-func (s *store) countConsistentRead(r read, fellBack bool, err error) {
-	if r.consistency == linearizable {
-		success := strconv.FormatBool(err == nil || storage.IsNotFound(err))
-		stock.ConsistentReadTotal.WithLabelValues(s.metrics.Group, s.metrics.Resource, success, strconv.FormatBool(fellBack)).Inc()
+// onBeat takes the cache's turns, and repeats the request at each beat until it is met or overdue.
+func (f *freshness) onBeat(beat upkeep.Beat) {
+	f.lastBeat.Store(&beat)
+	if beat.Err != nil {
+		return
 	}
+	at, now := f.cache.Snapshot().Revision(), time.Now()
+	if at >= beat.Revision && f.feed.Intact() {
+		f.stalledAt.Store(0)
+	}
+	switch {
+	case at >= f.turn.revision && beat.CatchUp && f.feed.HasProgress():
+		f.turn = turn{revision: beat.Revision, from: at, since: now}
+	case at >= f.turn.revision:
+		f.turn = turn{}
+		return
+	case at > f.turn.from:
+		f.turn.from, f.turn.since = at, now
+	case now.Sub(f.turn.since) >= f.turnTimeout:
+		if f.stall(); !beat.CatchUp {
+			return
+		}
+	}
+	f.feed.RequestProgress(beat.Revision)
+}
+
+// stalled reports whether the cache has stalled, and since then etcd has sent no progress and no
+// heartbeat has found it current.
+func (f *freshness) stalled() bool { return f.stalledAt.Load() > f.feed.ProgressCount() }
+
+func (f *freshness) stall() {
+	if at := f.feed.ProgressCount() + 1; f.stalledAt.Swap(at) != at && f.feed.HasProgress() && f.ctx.Err() == nil {
+		klog.FromContext(f.ctx).Info("The cache is behind etcd; reads that need it current go to etcd or get 429", "revision", f.cache.Snapshot().Revision())
+	}
+}
+
+// doubt returns why the cache may be behind etcd, or nil.
+func (f *freshness) doubt() error {
+	if beat := f.lastBeat.Load(); beat != nil && beat.Err != nil {
+		return fmt.Errorf("etcd's revision cannot be read: %w", beat.Err)
+	}
+	if f.stalled() && f.feed.HasProgress() {
+		return missLagging
+	}
+	return nil
 }

@@ -1,6 +1,7 @@
 package cacher
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -18,60 +19,65 @@ const (
 	healBatch = 32
 )
 
-// noteDamage wakes the healer if any of the entries, now applied, is unreadable.
-func (s *session) noteDamage(entries []*watchcache.Entry) {
+// healer decodes unreadable values again until they succeed, change or go away.
+type healer struct {
+	errand[struct{}]
+	cache   *watchcache.Cache
+	decoder *decoder
+}
+
+func newHealer(ctx context.Context, cache *watchcache.Cache, decoder *decoder) *healer {
+	h := &healer{cache: cache, decoder: decoder}
+	h.ctx, h.step = ctx, h.heal
+	return h
+}
+
+// notice starts healing if any of the entries, now applied, is unreadable.
+func (h *healer) notice(entries []*watchcache.Entry) {
 	if slices.ContainsFunc(entries, func(e *watchcache.Entry) bool { return e != nil && !readable(e) }) {
-		select {
-		case s.damaged <- struct{}{}:
-		default:
-		}
+		h.add(struct{}{})
 	}
 }
 
-// heal decodes unreadable values again until they succeed, change or go away.
-func (s *session) heal() {
-	logger := klog.FromContext(s.ctx)
-	for {
-		if first := s.unreadable("", 1); len(first) > 0 {
-			_, err := first[0].Unreadable()
-			logger.Error(err, "A stored value is unreadable; requests that cover its key fail until it is mended or deleted",
-				"key", first[0].Key(), "unreadable", s.cache.Stats().Unreadable)
-			retry := pause.Backoff{Min: minHealDelay, Max: maxHealDelay}
-			for from := ""; len(s.unreadable("", 1)) > 0; from = s.healRound(from) {
-				if !retry.Wait(s.ctx) {
-					return
-				}
-			}
-			logger.Info("All stored values are readable again")
-		}
-		select {
-		case <-s.damaged:
-		case <-s.ctx.Done():
-			return
+func (h *healer) heal([]struct{}) []struct{} {
+	first := unreadable(h.cache, "", 1)
+	if len(first) == 0 {
+		return nil
+	}
+	logger := klog.FromContext(h.ctx)
+	_, err := first[0].Unreadable()
+	logger.Error(err, "A stored value is unreadable; requests that cover its key fail until it is mended or deleted",
+		"key", first[0].Key(), "unreadable", h.cache.Stats().Unreadable)
+	retry := pause.Backoff{Min: minHealDelay, Max: maxHealDelay}
+	for from := ""; len(unreadable(h.cache, "", 1)) > 0; from = h.round(from) {
+		if !retry.Wait(h.ctx) {
+			return nil
 		}
 	}
+	logger.Info("All stored values are readable again")
+	return nil
 }
 
-// healRound works from a key on until a whole batch fails, and returns where the next round
+// round works from a key on until a whole batch fails, and returns where the next round
 // starts. Moving on keeps values that stay broken from starving the others.
-func (s *session) healRound(from string) string {
+func (h *healer) round(from string) string {
 	for {
-		batch := s.unreadable(from, healBatch)
+		batch := unreadable(h.cache, from, healBatch)
 		records := make([]etcd3.Record, len(batch))
 		for i, e := range batch {
 			stored, _ := e.Unreadable()
 			records[i], from = etcd3.Record{Key: e.Key(), Revision: e.Revision(), Value: stored}, e.Key()+"\x00"
 		}
-		entries, err := s.decode(s.ctx, records)
+		entries, err := h.decoder.once(h.ctx, records)
 		if err != nil {
 			return ""
 		}
 		healed := slices.DeleteFunc(entries, func(e *watchcache.Entry) bool { return !readable(e) })
 		for _, e := range healed {
-			s.cache.Heal(e)
+			h.cache.Heal(e)
 		}
 		switch {
-		case len(s.unreadable(from, 1)) == 0:
+		case len(unreadable(h.cache, from, 1)) == 0:
 			return ""
 		case len(healed) == 0:
 			return from
@@ -80,6 +86,6 @@ func (s *session) healRound(from string) string {
 }
 
 // unreadable returns up to n unreadable entries, from a key on.
-func (s *session) unreadable(from string, n int) []*watchcache.Entry {
-	return take(s.cache.Snapshot().Unreadable(s.cache.Everything(), from), nil, n)
+func unreadable(cache *watchcache.Cache, from string, n int) []*watchcache.Entry {
+	return take(cache.Snapshot().Unreadable(cache.Everything(), from), nil, n)
 }

@@ -2,7 +2,6 @@ package cacher
 
 import (
 	"context"
-	"errors"
 	"iter"
 	"math"
 	"slices"
@@ -13,12 +12,8 @@ import (
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
-	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
-
-// errBeyondHistory sends an exact list to etcd, which may still have the revision.
-var errBeyondHistory = errors.New("the revision is not in the cache's history")
 
 // listRequest is a GetList whose options have been checked.
 type listRequest struct {
@@ -44,7 +39,7 @@ func (s *store) parseList(ctx context.Context, key string, opts storage.ListOpti
 	case l.from != "":
 		l.read = read{consistency: linearizable}
 	default:
-		if l.read, err = readOf(ctx, opts.ResourceVersion); err != nil {
+		if l.read, err = readOf(ctx, listVerb, opts.ResourceVersion); err != nil {
 			return l, err
 		}
 	}
@@ -66,53 +61,36 @@ func (s *store) GetList(ctx context.Context, key string, opts storage.ListOption
 	if err != nil {
 		return err
 	}
-	session, err := s.sessionFor(ctx, l.key, l.read)
-	if err != nil {
-		return err
-	}
-	fromEtcd := func() error { return s.etcd.GetList(ctx, key, opts, list) }
-	if session == nil {
-		return fromEtcd()
-	}
-	ctx, end := telemetry.Trace(ctx, "cacher.GetList", s.cacheConfig.Resource, key)
-	defer end()
-
-	err = session.list(ctx, l, list)
-	lagging := errors.Is(err, errLagging)
-	switch {
-	case lagging && opts.Recursive:
-		err = s.fallBack(fromEtcd)
-	case lagging || errors.Is(err, errBeyondHistory):
-		err = fromEtcd()
-	}
-	s.countConsistentRead(l.read, lagging, err)
-	return err
+	s.noteRead()
+	return s.answer(ctx, l.key, l.read,
+		func(ctx context.Context, session *session) error { return s.listFromCache(ctx, session, l, list) },
+		func(ctx context.Context, _ *session) error { return s.etcd.GetList(ctx, key, opts, list) })
 }
 
-func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) error {
+func (s *store) listFromCache(ctx context.Context, session *session, l listRequest, list runtime.Object) error {
 	items, err := apilist.Of(list)
 	if err != nil {
 		return err
 	}
-	s.cache.Index(l.selector)
-	snapshot, err := s.snapshot(ctx, l.read)
+	session.cache.Index(l.selector)
+	snapshot, err := session.fresh.snapshot(ctx, l.read)
 	if err != nil {
 		return err
 	}
 	if l.consistency == exact {
-		if snapshot = s.cache.At(l.revision); snapshot == nil {
-			return errBeyondHistory
+		if snapshot = session.cache.At(l.revision); snapshot == nil {
+			return missBeyondHistory
 		}
 	}
-	entries, end := s.store.page(ctx, snapshot, l)
+	entries, end := s.page(ctx, snapshot, l)
 	if err := s.checkReadable(snapshot, l, end); err != nil {
 		return err
 	}
 	if end.More {
-		s.cache.Keep(snapshot)
+		session.cache.Keep(snapshot)
 	}
 
-	loan := s.cache.Borrow(entries)
+	loan := session.cache.Borrow(entries)
 	if len(entries) >= minHeldLoan && endsWithResponse(ctx) {
 		defer func() { context.AfterFunc(ctx, loan.Return) }()
 	} else {
@@ -124,7 +102,7 @@ func (s *session) list(ctx context.Context, l listRequest, list runtime.Object) 
 			return err
 		}
 	}
-	stock.RecordListCacheMetrics(s.store.cacheConfig.Resource, "", len(entries), len(entries))
+	stock.RecordListCacheMetrics(s.cacheConfig.Resource, "", len(entries), len(entries))
 	return items.Finish(l.opts, end)
 }
 
@@ -169,8 +147,8 @@ func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listR
 }
 
 // checkReadable fails if the page's stretch of keys has an unreadable one.
-func (s *session) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
-	err := s.store.etcd.ReadError(func(yield func(string, error) bool) {
+func (s *store) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
+	err := s.etcd.ReadError(func(yield func(string, error) bool) {
 		for key, err := range watchcache.Failures(snapshot.Unreadable(l.selector, l.from)) {
 			if end.More && key > end.LastKey || !yield(key, err) {
 				return
@@ -179,7 +157,7 @@ func (s *session) checkReadable(snapshot *watchcache.Snapshot, l listRequest, en
 	})
 	if err != nil && l.consistency == exact {
 		// History does not heal, so only etcd can say whether that value is still unreadable.
-		return errBeyondHistory
+		return missUnreadable
 	}
 	return err
 }

@@ -3,43 +3,63 @@ package cacher
 import (
 	"context"
 	"errors"
-	"sync"
-	"sync/atomic"
-
-	"k8s.io/apimachinery/pkg/util/wait"
+	"fmt"
 
 	"github.com/crowsnest/crowsnest/etcd3"
-	"github.com/crowsnest/crowsnest/internal/pause"
+	"github.com/crowsnest/crowsnest/internal/settings"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
+var errUnconfirmed = errors.New("its stream from etcd has resumed, and its keys are being compared with etcd's")
+
 // session is one feed going into one cache. It ends, for good, at the first sign that the two
-// could disagree. Its goroutines end with it.
+// could disagree.
+//
+// The store's goroutine calls fill, begin, follow and close, in that order. All else that a cache
+// needs is done by the parts, each of which knows only its own inputs.
 type session struct {
-	store *store
+	ctx   context.Context
+	end   context.CancelCauseFunc
 	feed  *etcd3.Feed
 	cache *watchcache.Cache
 
-	ctx context.Context
-	end context.CancelCauseFunc
-	wg  sync.WaitGroup
+	decoder  *decoder
+	fresh    *freshness
+	auditor  *auditor
+	healer   *healer
+	futures  *futureWatches
+	backfill *backfill // from begin on
 
-	// slowDecode is set while decoding mostly waits, as for a KMS or a webhook.
-	slowDecode atomic.Bool
-	// damaged is signalled when an unreadable entry is made.
-	damaged chan struct{}
-	// stalledAt is one more than the feed's progress count when a read last timed out.
-	stalledAt atomic.Int64
-	backfill  backfill
+	ready readyGauge
+	leave func() // the cluster's upkeep
 }
 
-func newSession(ctx context.Context, s *store) *session {
-	session := &session{store: s, cache: watchcache.New(s.cacheConfig), damaged: make(chan struct{}, 1)}
-	session.ctx, session.end = context.WithCancelCause(ctx)
-	session.feed = s.etcd.Feed(session.ctx)
-	session.slowDecode.Store(true)
-	return session
+func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config, tuning settings.Settings, metrics *telemetry.Resource) *session {
+	s := &session{ready: readyGauge{gauge: metrics.Ready}}
+	s.ctx, s.end = context.WithCancelCause(ctx)
+	s.feed = etcd.Feed(s.ctx)
+	s.fresh = &freshness{ctx: s.ctx, feed: s.feed, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.EtcdTimeout}
+	config.BookmarksDue = s.fresh.prepareBookmarks
+	s.cache = watchcache.New(config)
+	s.fresh.cache = s.cache
+
+	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache}
+	s.healer = newHealer(s.ctx, s.cache, s.decoder)
+	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.revision, s.feed.Current)
+	s.auditor = &auditor{cache: s.cache, limit: etcd.Upkeep().Scan, outage: s.feed.Outage, metrics: metrics,
+		keys: func(ctx context.Context, revision int64, visit func([]etcd3.Record) error) error {
+			err := etcd.Scan(ctx, etcd3.Scan{Key: config.Prefix, Recursive: true, Revision: revision, KeysOnly: true}, visit)
+			if restored := s.feed.Restored(); restored != nil {
+				return restored
+			}
+			return err
+		}}
+	return s
 }
+
+func (s *session) revision() int64 { return s.cache.Snapshot().Revision() }
 
 func (s *session) fill() error {
 	for {
@@ -49,10 +69,42 @@ func (s *session) fill() error {
 		}
 		if batch.Kind == etcd3.Filled {
 			s.cache.Start(batch.Revision)
+			s.healer.notice(unreadable(s.cache, "", 1))
 			return nil
 		}
 		s.cache.Load(entries)
 	}
+}
+
+// begin starts the upkeep of a filled cache.
+func (s *session) begin(etcd *etcd3.Store, tuning settings.Settings, metrics *telemetry.Resource, mayBackfill bool) {
+	limits := backfillLimits{bytes: tuning.MemoryBudget / 2, window: tuning.BackfillWindow}
+	if mayBackfill {
+		limits.revisions = tuning.BackfillRevisions
+	}
+	source := pastSource{read: s.feed.Past, definedAt: etcd.DefinedAt, limit: etcd.Upkeep().Scan, decode: s.entriesOf}
+	s.backfill = newBackfill(s.ctx, s.cache, source, limits, metrics)
+	s.ready.set(s.feed.Intact())
+	s.leave = etcd.Upkeep().Join(&upkeep.Member{
+		Current:       s.feed.Current,
+		Revision:      s.revision,
+		OnBeat:        s.onBeat,
+		AuditInterval: tuning.AuditInterval,
+		Audit: func() {
+			if err := s.auditor.periodic(s.ctx); err != nil {
+				s.end(err)
+			}
+		},
+	})
+}
+
+func (s *session) onBeat(beat upkeep.Beat) {
+	// The feed would say so too, but not while follow is stuck in decoding.
+	if err := s.feed.Restored(); err != nil {
+		s.end(err)
+	}
+	s.fresh.onBeat(beat)
+	s.ready.set(s.feed.Intact())
 }
 
 // follow applies the feed until the session has to end, and returns why.
@@ -63,14 +115,14 @@ func (s *session) follow() error {
 			return err
 		}
 		if batch.Kind == etcd3.Resumed {
-			err = s.confirm()
+			err = s.auditor.confirm(s.ctx)
 		} else {
 			err = s.cache.Apply(changesOf(batch.Records, entries), batch.Revision)
 		}
 		if err != nil {
 			return err
 		}
-		s.noteDamage(entries)
+		s.healer.notice(entries)
 	}
 }
 
@@ -79,50 +131,39 @@ func (s *session) next() (etcd3.Batch, []*watchcache.Entry, error) {
 	if err != nil {
 		return batch, nil, err
 	}
-	entries, err := s.decode(s.ctx, batch.Records)
+	entries, err := s.decoder.entries(s.ctx, batch.Records)
 	return batch, entries, err
 }
 
-func changesOf(records []etcd3.Record, entries []*watchcache.Entry) []watchcache.Change {
-	changes := make([]watchcache.Change, len(records))
-	for i, r := range records {
-		changes[i] = watchcache.Change{Key: r.Key, Revision: r.Revision, Created: r.Created, Entry: entries[i]}
-	}
-	return changes
+// entriesOf is for records that did not come through the feed.
+func (s *session) entriesOf(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
+	return s.decoder.reusing(ctx, records, s.feed.Intact())
 }
 
-func (s *session) startUpkeep(mayBackfill bool) {
-	s.wg.Go(s.heartbeat)
-	s.wg.Go(s.heal)
-	if s.store.cacher.settings.AuditInterval > 0 {
-		s.wg.Go(s.auditPeriodically)
+// state says how well a filled cache follows etcd, and unless that is StateReady, why.
+func (s *session) state() (State, error) {
+	if err := s.feed.Outage(); err != nil {
+		return StateResuming, fmt.Errorf("it has no stream from etcd: %w", err)
 	}
-	s.startBackfill(mayBackfill)
-}
-
-// heartbeat keeps a quiet cache's revision recent. That is what moves its bookmarks, lets its
-// stream resume after a compaction, and notices a restore when no client is reading.
-func (s *session) heartbeat() {
-	interval := s.store.cacher.settings.Heartbeat
-	for pause.For(s.ctx, wait.Jitter(interval, 0.2)) {
-		ctx, cancel := context.WithTimeout(s.ctx, max(interval, s.store.cacher.settings.FreshnessTimeout))
-		current, err := s.feed.Current(ctx)
-		cancel()
-		switch {
-		case err == nil && s.cache.Snapshot().Revision() >= current && s.feed.Intact():
-			s.stalledAt.Store(0)
-		case err == nil:
-			s.feed.RequestProgress(current)
-		case errors.Is(err, etcd3.ErrRestored):
-			s.end(err)
-		}
+	if !s.feed.Intact() {
+		return StateResuming, errUnconfirmed
 	}
+	if err := s.fresh.doubt(); err != nil {
+		return StateLagging, err
+	}
+	return StateReady, nil
 }
 
 // close ends the watches with the cause, or cleanly if that is nil.
 func (s *session) close(cause error) {
 	s.end(nil)
 	s.feed.Stop()
-	s.wg.Wait()
+	if s.backfill != nil {
+		s.leave()
+		s.backfill.wait()
+	}
+	s.healer.wait()
+	s.futures.wait()
+	s.ready.close()
 	s.cache.Close(cause)
 }

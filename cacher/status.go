@@ -3,11 +3,8 @@ package cacher
 import (
 	"cmp"
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"slices"
-
-	"k8s.io/apiserver/pkg/server/healthz"
 )
 
 // StatusPath is where to mount StatusHandler. On the server's NonGoRestfulMux it lies behind the
@@ -26,11 +23,11 @@ const (
 	// StateFilling is a cache before its first fill, and StateRebuilding one before a later fill.
 	StateFilling    State = "Filling"
 	StateRebuilding State = "Rebuilding"
-	// StateReady is a cache that follows etcd.
+	// StateReady is a cache that follows etcd, on a watch that etcd has confirmed.
 	StateReady State = "Ready"
 	// StateResuming is a cache whose stream from etcd has broken. Its watches stay open.
 	StateResuming State = "Resuming"
-	// StateLagging is a cache that a read has waited for in vain.
+	// StateLagging is a cache that has been waited for in vain, or cannot learn etcd's revision.
 	StateLagging State = "Lagging"
 )
 
@@ -54,8 +51,10 @@ type ResourceStatus struct {
 	Group    string `json:"group"`
 	Resource string `json:"resource"`
 	State    State  `json:"state"`
-	// Cause is why the cache is filling or rebuilding.
-	Cause    string `json:"cause,omitempty"`
+	// Cause is why the cache is not Ready.
+	Cause string `json:"cause,omitempty"`
+	// Reduced says what the cache does without on this etcd, and why.
+	Reduced  string `json:"reduced,omitempty"`
 	Rebuilds int64  `json:"rebuilds"`
 
 	Revision int64 `json:"revision"`
@@ -100,7 +99,7 @@ func (s *store) status() ResourceStatus {
 	st := s.state.Load()
 	session := st.session
 	if session == nil {
-		status := ResourceStatus{State: StateFilling, Cause: st.cause.Error(), Rebuilds: s.rebuilds.Load()}
+		status := ResourceStatus{State: StateFilling, Cause: st.why().Error(), Rebuilds: s.rebuilds.Load()}
 		if st.filledOnce {
 			status.State = StateRebuilding
 		}
@@ -108,7 +107,6 @@ func (s *store) status() ResourceStatus {
 	}
 	stats := session.cache.Stats()
 	status := ResourceStatus{
-		State:           StateReady,
 		Rebuilds:        s.rebuilds.Load(),
 		Revision:        stats.Revision,
 		HistoryFloor:    stats.HistoryFloor,
@@ -120,13 +118,15 @@ func (s *store) status() ResourceStatus {
 		LaggingWatchers: stats.Lagging,
 		Memory:          MemoryStatus{Entries: stats.EntryBytes, History: stats.HistoryBytes, Decoded: stats.DecodedBytes, Frames: stats.FrameBytes},
 	}
-	for _, e := range session.unreadable("", maxStatusKeys) {
+	for _, e := range unreadable(session.cache, "", maxStatusKeys) {
 		status.UnreadableKeys = append(status.UnreadableKeys, e.Key())
 	}
-	if !session.feed.Intact() {
-		status.State = StateResuming
-	} else if session.stalled() && session.feed.HasProgress() {
-		status.State = StateLagging
+	var cause error
+	if status.State, cause = session.state(); cause != nil {
+		status.Cause = cause.Error()
+	}
+	if cause := session.feed.WhyNoProgress(); cause != nil {
+		status.Reduced = "consistent reads go to etcd, and there is no watch-list or backfill: " + cause.Error()
 	}
 	return status
 }
@@ -144,28 +144,5 @@ func (c *Cacher) StatusHandler() http.Handler {
 		encoder := json.NewEncoder(w)
 		encoder.SetIndent("", "  ")
 		_ = encoder.Encode(c.Status()) // fails only if the client has left
-	})
-}
-
-// ReadyzCheck returns a check for the server's AddReadyzChecks, which fails until every cache has
-// been filled. After that it always passes: a rebuild or a new custom resource affects all
-// replicas at once, and taking them all out of service would help nobody.
-func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
-	return healthz.NamedCheck("crowsnest-caches", func(*http.Request) error {
-		if c.wasReady.Load() {
-			return nil
-		}
-		resources := c.all()
-		for _, r := range resources {
-			if s, cached := r.Storage.(*store); cached {
-				if st := s.state.Load(); !st.filledOnce {
-					return fmt.Errorf("the cache of %s is not ready: %w", r.name, st.cause)
-				}
-			}
-		}
-		if len(resources) > 0 {
-			c.wasReady.Store(true)
-		}
-		return nil
 	})
 }

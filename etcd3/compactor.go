@@ -2,8 +2,10 @@ package etcd3
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,8 +19,6 @@ import (
 // compactKey is where every API server on a cluster announces the revision that it is about
 // to compact. It has no prefix.
 const compactKey = "compact_rev_key"
-
-const compactRetry = time.Second
 
 // compactor takes part in the compaction protocol of Kubernetes, through upstream's step.
 // Upstream's own loop is not used because it cannot follow a restore, after which the
@@ -47,21 +47,31 @@ func (c *compactor) request(interval time.Duration) {
 	}
 }
 
+// run does nothing until a store asks for compaction. Without that, the key is none of our
+// business, and etcd's user may have no right to it.
+func (c *compactor) run(ctx context.Context) {
+	select {
+	case <-c.changed:
+	case <-ctx.Done():
+		return
+	}
+	var wg sync.WaitGroup
+	wg.Go(func() { c.observe(ctx) })
+	c.compact(ctx)
+	wg.Wait()
+}
+
 // compact offers, each interval, to compact up to the revision seen one interval earlier.
 func (c *compactor) compact(ctx context.Context) {
 	var turn compactTurn
 	for {
-		var due <-chan time.Time
-		if interval := c.interval.Load(); interval > 0 {
-			due = time.After(time.Duration(interval))
-		}
 		select {
 		case <-ctx.Done():
 			return
 		case <-c.changed:
-		case <-due:
+		case <-time.After(time.Duration(c.interval.Load())):
 			if err := c.take(ctx, &turn); err != nil && ctx.Err() == nil {
-				klog.FromContext(ctx).Error(err, "Could not compact etcd", "endpoints", c.cluster.requests.Endpoints())
+				klog.FromContext(ctx).Error(err, "Could not compact etcd")
 			}
 		}
 	}
@@ -74,7 +84,7 @@ type compactTurn struct {
 }
 
 func (c *compactor) take(ctx context.Context, turn *compactTurn) (err error) {
-	client := c.cluster.requests.Client
+	client := c.cluster.requests.Client.Client
 	if _, err := c.cluster.revisions.current(ctx, compactKey); err != nil {
 		return err
 	}
@@ -93,12 +103,23 @@ func (c *compactor) take(ctx context.Context, turn *compactTurn) (err error) {
 
 // observe keeps announced current, whoever compacts.
 func (c *compactor) observe(ctx context.Context) {
-	for {
+	retry := pause.Backoff{Min: time.Second, Max: time.Minute}
+	for logged := false; ; {
+		started := time.Now()
 		err := c.follow(ctx)
-		if !pause.For(ctx, compactRetry) {
+		switch {
+		case ctx.Err() != nil:
+			return
+		case errors.Is(err, ErrRestored), errors.Is(err, ErrCompacted), time.Since(started) > 2*c.cluster.timeout:
+			retry.Reset()
+			logged = false
+		case !logged:
+			logged = true
+			klog.FromContext(ctx).Info("Cannot follow "+compactKey+", so exact lists are served for as long as history has them", "cause", err)
+		}
+		if !awaitRetry(ctx, &retry, err) {
 			return
 		}
-		klog.FromContext(ctx).V(2).Info("Reading the compacted revision again", "reason", err)
 	}
 }
 
@@ -113,8 +134,8 @@ func (c *compactor) follow(ctx context.Context) error {
 		announced = announcement(kv)
 	}
 	c.announced.Store(announced)
-	f := &follower{cluster: c.cluster, line: line, keys: singleKey(compactKey)}
-	return f.run(ctx, resp.Header.Revision, func(events []*mvccpb.Event, _ int64) error {
+	w := &rangeWatch{cluster: c.cluster, line: line, keys: singleKey(compactKey)}
+	return w.run(ctx, resp.Header.Revision, func(events []*mvccpb.Event, _ int64) error {
 		for _, event := range events {
 			// A server's first turn announces 0, which undoes nothing.
 			announced = max(announced, announcement(event.Kv))

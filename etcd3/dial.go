@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -19,6 +21,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
 	"k8s.io/apiserver/pkg/server/egressselector"
 	upstream "k8s.io/apiserver/pkg/storage/etcd3"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -33,6 +37,8 @@ const (
 	keepaliveTimeout = 10 * time.Second
 	// gRPC's own ceiling of two minutes would outlast most etcd restarts.
 	maxReconnectDelay = 2 * time.Second
+	// laneIdle is how long a further connection stays open without streams.
+	laneIdle = time.Minute
 
 	// Fixed flow-control windows spare the ping that gRPC otherwise sends on each response to size
 	// them. A stream's window is also the most that it buffers for a reader who has stopped.
@@ -40,9 +46,49 @@ const (
 	connectionWindow = 16 << 20
 )
 
+// client is a connection to each member, and the further ones that its streams need.
+type client struct {
+	*kubernetes.Client
+	lanes *lanes
+}
+
+func (c client) close() {
+	c.lanes.close()
+	_ = c.Close()
+}
+
 // dial returns a client once it has reached at least one member.
-func dial(t storagebackend.TransportConfig) (*kubernetes.Client, error) {
-	config := clientv3.Config{
+func dial(t storagebackend.TransportConfig, timeout time.Duration, limit *streamLimit) (client, error) {
+	config, err := clientConfig(t, limit)
+	if err != nil {
+		return client{}, err
+	}
+	c := client{lanes: newLanes(limit, func() (*clientv3.Client, error) {
+		return clientv3.New(withOptions(config, grpc.WithIdleTimeout(laneIdle)))
+	})}
+	// A stream passes these and then opens on its lane directly, so it is counted once.
+	c.Client, err = kubernetes.New(withOptions(config,
+		grpc.WithChainUnaryInterceptor(limitCalls(timeout), grpcMetrics().UnaryClientInterceptor()),
+		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor(), c.lanes.intercept)))
+	if err == nil {
+		if err = awaitConnection(c.ActiveConnection()); err != nil {
+			c.close()
+		}
+	}
+	if err != nil {
+		return client{}, fmt.Errorf("connecting to etcd at %v: %w", t.ServerList, err)
+	}
+	c.KV = upstream.NewETCDLatencyTracker(c.KV)
+	return c, nil
+}
+
+func withOptions(config clientv3.Config, options ...grpc.DialOption) clientv3.Config {
+	config.DialOptions = slices.Concat(config.DialOptions, options)
+	return config
+}
+
+func clientConfig(t storagebackend.TransportConfig, limit *streamLimit) (config clientv3.Config, err error) {
+	config = clientv3.Config{
 		Endpoints:            t.ServerList,
 		DialTimeout:          dialTimeout,
 		DialKeepAliveTime:    keepaliveTime,
@@ -50,27 +96,29 @@ func dial(t storagebackend.TransportConfig) (*kubernetes.Client, error) {
 		// Failures reach the caller, who logs them with the resource they concern.
 		Logger: zap.NewNop(),
 	}
-	var err error
 	if t.CertFile != "" || t.KeyFile != "" || t.TrustedCAFile != "" {
 		files := transport.TLSInfo{CertFile: t.CertFile, KeyFile: t.KeyFile, TrustedCAFile: t.TrustedCAFile}
 		if config.TLS, err = files.ClientConfig(); err != nil {
-			return nil, fmt.Errorf("loading etcd's TLS files: %w", err)
+			return config, fmt.Errorf("loading etcd's TLS files: %w", err)
 		}
 	}
-	if config.DialOptions, err = dialOptions(t); err != nil {
-		return nil, err
+	security := insecure.NewCredentials()
+	if usesTLS(t.ServerList[0], config.TLS != nil) {
+		security = credentials.NewTLS(config.TLS)
 	}
-	client, err := kubernetes.New(config)
-	if err == nil {
-		if err = awaitConnection(client.ActiveConnection()); err != nil {
-			_ = client.Close()
-		}
+	config.DialOptions, err = dialOptions(t)
+	return withOptions(config, grpc.WithTransportCredentials(limitReader{security, limit})), err
+}
+
+// usesTLS must agree with etcd's client, which decides by the first endpoint for all.
+func usesTLS(endpoint string, hasFiles bool) bool {
+	switch scheme, _, _ := strings.Cut(strings.ToLower(endpoint), ":"); scheme {
+	case "https", "unixs":
+		return true
+	case "http":
+		return false
 	}
-	if err != nil {
-		return nil, fmt.Errorf("connecting to etcd at %v: %w", t.ServerList, err)
-	}
-	client.KV = upstream.NewETCDLatencyTracker(client.KV)
-	return client, nil
+	return hasFiles
 }
 
 func dialOptions(t storagebackend.TransportConfig) ([]grpc.DialOption, error) {
@@ -80,8 +128,6 @@ func dialOptions(t storagebackend.TransportConfig) ([]grpc.DialOption, error) {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: dialTimeout}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connectionWindow),
-		grpc.WithChainUnaryInterceptor(grpcMetrics().UnaryClientInterceptor()),
-		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor()),
 	}
 	if t.TracerProvider != nil {
 		options = append(options, grpc.WithStatsHandler(otelgrpc.NewClientHandler(

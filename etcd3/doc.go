@@ -1,8 +1,13 @@
 // Package etcd3 stores Kubernetes objects in etcd, in the format of the stock API server.
 //
+// It is a building block of package cacher, which is all that a server needs. What it exports
+// stays compatible, but is shaped by the cache's needs.
+//
 // A [Store] is an uncached storage.Interface for one resource. Stores opened from one [Pool]
 // share two clients per etcd cluster: one for requests, and one for the streams that would
-// otherwise queue in front of them.
+// otherwise queue in front of them. Where etcd limits the streams on a connection, each client
+// opens as many connections as it takes (lanes.go). No wait for etcd outlasts the pool's timeout
+// (deadline.go).
 //
 //	var pool etcd3.Pool
 //	store, err := pool.Open(etcd3.Config{Storage: config, ResourcePrefix: "/widgets", NewFunc: newWidget})

@@ -18,7 +18,8 @@ type BatchKind int
 const (
 	// Fill carries part of the resource's content, in key order.
 	Fill BatchKind = iota
-	// Filled says that the content is complete, and is that of Revision.
+	// Filled says that the content is complete and is that of Revision, and that etcd has
+	// confirmed the watch from there.
 	Filled
 	// Changes carries every change since the batch before, up to and including all of Revision.
 	// It has no records if there were none.
@@ -38,33 +39,28 @@ type Batch struct {
 	breaks int64 // for Resumed: how often the stream had broken
 }
 
-// minProgressInterval spaces out requests for a revision that has been asked for already.
-const minProgressInterval = 2 * time.Millisecond
-
 // Feed is a resource's content followed by its changes. It reads ahead of its one consumer, so
 // that slow decoding does not let compaction overtake it.
 type Feed struct {
-	store    *Store
-	follower follower
-	queue    *batchQueue
-	stop     func()
+	store *Store
+	watch rangeWatch
+	queue *batchQueue
+	stop  func()
 
 	received atomic.Int64 // the last revision that etcd has sent
 	answers  atomic.Int64
+	// outage is why there is no watch that etcd has confirmed, or nil.
+	outage atomic.Pointer[error]
 	// The feed is intact while the consumer has dealt with as many breaks as there were.
 	breaks, mended atomic.Int64
 	taken          Batch // what Next returned last, without records
-
-	mu      sync.Mutex // guards the last progress request
-	asked   int64
-	askedAt time.Time
 }
 
 // Feed starts a feed, which lasts until Stop, the end of ctx, or an error from Next.
 func (s *Store) Feed(ctx context.Context) *Feed {
 	f := &Feed{store: s, queue: newBatchQueue()}
-	f.follower = follower{cluster: s.cluster, line: s.cluster.revisions.timeline(), keys: s.allKeys(), notify: true}
-	ctx, cancel := f.follower.line.bind(ctx)
+	f.watch = rangeWatch{cluster: s.cluster, line: s.cluster.revisions.timeline(), keys: s.allKeys()}
+	ctx, cancel := f.watch.line.bind(ctx)
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		err := f.read(ctx)
@@ -102,19 +98,8 @@ func (f *Feed) read(ctx context.Context) error {
 	case <-ctx.Done():
 	}
 	f.received.Store(revision)
-	if err := f.queue.push(ctx, Batch{Kind: Filled, Revision: revision}); err != nil {
-		return err
-	}
-	f.follower.onBreak = func(err error) {
-		if f.breaks.Add(1) == f.mended.Load()+1 {
-			klog.FromContext(ctx).Info("The stream from etcd broke; resuming it", "revision", f.received.Load(), "err", err)
-		}
-	}
-	f.follower.onResume = func() {
-		// This fails only as ctx ends, and the follower with it.
-		_ = f.queue.push(ctx, Batch{Kind: Resumed, breaks: f.breaks.Load()})
-	}
-	return f.follower.run(ctx, revision, func(events []*mvccpb.Event, revision int64) error {
+	f.reportOutages(ctx, revision)
+	return f.watch.run(ctx, revision, func(events []*mvccpb.Event, revision int64) error {
 		batch := Batch{Kind: Changes, Records: make([]Record, len(events)), Revision: revision}
 		for i, event := range events {
 			batch.Records[i] = s.change(event)
@@ -129,6 +114,39 @@ func (f *Feed) read(ctx context.Context) error {
 	})
 }
 
+// reportOutages turns the watch's ups and downs into batches and log lines. Filled waits for the
+// watch, so that no cache serves before etcd has agreed to keep it current.
+func (f *Feed) reportOutages(ctx context.Context, filledAt int64) {
+	logger, filled := klog.FromContext(ctx), false
+	var loggedAt time.Time
+	f.watch.onOpen = func(resumed bool) error {
+		f.outage.Store(nil)
+		if !filled {
+			filled = true
+			if err := f.queue.push(ctx, Batch{Kind: Filled, Revision: filledAt}); err != nil {
+				return err
+			}
+		}
+		if !resumed {
+			return nil
+		}
+		return f.queue.push(ctx, Batch{Kind: Resumed, breaks: f.breaks.Load()})
+	}
+	f.watch.onBreak = func(cause error, down time.Duration) error {
+		f.outage.Store(&cause)
+		switch first := f.breaks.Add(1) == f.mended.Load()+1; {
+		case first && filled:
+			logger.Info("The stream from etcd broke; resuming it", "revision", f.received.Load(), "err", cause)
+		case first || time.Since(loggedAt) >= f.store.cluster.timeout:
+			logger.Error(cause, "etcd has not confirmed the watch; retrying", "revision", f.received.Load(), "down", down)
+		default:
+			return nil
+		}
+		loggedAt = time.Now()
+		return nil
+	}
+}
+
 // Next waits for the next batch. Calling it tells the feed that the one before has been dealt
 // with. An error is final: what follows can only be had from a new feed.
 func (f *Feed) Next() (Batch, error) {
@@ -136,7 +154,7 @@ func (f *Feed) Next() (Batch, error) {
 		f.mended.Store(f.taken.breaks)
 	}
 	batch, err := f.queue.pop()
-	if restored := f.follower.line.err(); restored != nil {
+	if restored := f.watch.line.err(); restored != nil {
 		return Batch{}, restored
 	}
 	f.taken = Batch{Kind: batch.Kind, breaks: batch.breaks}
@@ -153,31 +171,33 @@ func (f *Feed) Current(ctx context.Context) (int64, error) {
 }
 
 // Restored returns ErrRestored once it is known that what the feed delivered is not etcd's any more.
-func (f *Feed) Restored() error { return f.follower.line.err() }
+func (f *Feed) Restored() error { return f.watch.line.err() }
 
 // Intact reports whether the stream is up, and the consumer is past every Resumed batch.
 func (f *Feed) Intact() bool {
 	return f.breaks.Load() == f.mended.Load() && f.Restored() == nil
 }
 
+// Outage returns why the feed has no stream just now, or nil.
+func (f *Feed) Outage() error {
+	if cause := f.outage.Load(); cause != nil {
+		return *cause
+	}
+	return nil
+}
+
 // HasProgress reports whether this etcd's progress notifications can be trusted. Without them,
 // a quiet feed cannot tell that it is current.
-func (f *Feed) HasProgress() bool { return f.store.cluster.versions.safe.Load() }
+func (f *Feed) HasProgress() bool { return f.WhyNoProgress() == nil }
+
+// WhyNoProgress is nil if HasProgress is true.
+func (f *Feed) WhyNoProgress() error { return f.store.cluster.versions.distrust() }
 
 // RequestProgress asks for a batch that reaches the revision, unless one has arrived. etcd may
 // drop the request, so repeat the call while waiting.
 func (f *Feed) RequestProgress(revision int64) {
-	if f.received.Load() >= revision || !f.HasProgress() {
-		return
-	}
-	f.mu.Lock()
-	due := revision > f.asked || time.Since(f.askedAt) >= minProgressInterval
-	if due {
-		f.asked, f.askedAt = revision, time.Now()
-	}
-	f.mu.Unlock()
-	if due {
-		f.follower.requestProgress()
+	if received := f.received.Load(); received < revision && f.HasProgress() {
+		f.watch.progress.requestPaced(progressNeed{wanted: revision, received: received, known: f.watch.line.highest.Load()})
 	}
 }
 

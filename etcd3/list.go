@@ -42,10 +42,14 @@ func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOption
 		metrics.RecordListLatency(s.resource, opts.Recursive && s.canStream(), start)
 	}(time.Now())
 
-	if opts.Recursive {
-		err = p.fill(ctx, c)
-	} else {
+	start := *c
+	if !opts.Recursive {
 		err = p.fillSingle(ctx, c)
+	} else if err = p.fill(ctx, c); errors.Is(err, errInterrupted) {
+		start.paged = true
+		*c, *p = start, page{store: s, predicate: opts.Predicate, items: items}
+		items.Reserve(0)
+		err = p.fill(ctx, c)
 	}
 	switch {
 	case errors.Is(err, rpctypes.ErrCompacted):

@@ -24,7 +24,7 @@ var errPastComplete = errors.New("the past has been read")
 func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record, int64, error) {
 	for after < upTo {
 		p := &past{store: f.store, after: after, upTo: upTo, room: maxBytes}
-		err := p.read(ctx, f.follower.line)
+		err := p.read(ctx, f.watch.line)
 		if compacted, ok := errors.AsType[compactedError](err); ok && compacted.oldest > after {
 			after = compacted.oldest
 			continue
@@ -46,17 +46,17 @@ type past struct {
 }
 
 func (p *past) read(ctx context.Context, line *timeline) error {
-	f := &follower{cluster: p.store.cluster, line: line, keys: p.store.allKeys(), previous: true}
+	w := &rangeWatch{cluster: p.store.cluster, line: line, keys: p.store.allKeys(), previous: true}
 	ctx, cancel := context.WithCancel(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()
 	wg.Go(func() {
 		for pause.For(ctx, pastProgressInterval) {
-			f.requestProgress()
+			w.progress.request()
 		}
 	})
-	return f.run(ctx, p.after, p.add)
+	return w.run(ctx, p.after, p.add)
 }
 
 func (p *past) add(events []*mvccpb.Event, revision int64) error {

@@ -1,11 +1,10 @@
 package etcd3
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
+	"time"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -16,6 +15,11 @@ import (
 type Pool struct {
 	// OnConnect, if set, sees each client before its first use, so that it can be instrumented.
 	OnConnect func(*kubernetes.Client)
+	// Timeout is the longest that etcd may owe an answer. Zero means a minute, which is also how
+	// long an API server gives a request.
+	Timeout time.Duration
+	// Heartbeat is how often a cluster's revision is read on behalf of its caches. Zero means five seconds.
+	Heartbeat time.Duration
 
 	mu     sync.Mutex // guards shares, and the users of each
 	shares map[string]*share
@@ -34,7 +38,7 @@ func (p *Pool) acquire(transport storagebackend.TransportConfig) (*cluster, func
 	p.mu.Lock()
 	s := p.shares[key]
 	if s == nil {
-		s = &share{connect: sync.OnceValues(func() (*cluster, error) { return connect(transport, p.OnConnect) })}
+		s = &share{connect: sync.OnceValues(func() (*cluster, error) { return p.connect(transport) })}
 		if p.shares == nil {
 			p.shares = map[string]*share{}
 		}
@@ -66,51 +70,4 @@ func (p *Pool) acquire(transport storagebackend.TransportConfig) (*cluster, func
 func transportKey(t storagebackend.TransportConfig) string {
 	return fmt.Sprintf("%q %q %q %q %p %p",
 		slices.Sorted(slices.Values(t.ServerList)), t.CertFile, t.KeyFile, t.TrustedCAFile, t.EgressLookup, t.TracerProvider)
-}
-
-// cluster is what the stores on one etcd cluster have in common.
-type cluster struct {
-	requests *kubernetes.Client
-	streams  *kubernetes.Client
-
-	revisions *revisionReader
-	versions  *versionCheck
-	compactor *compactor
-	// retryStreamAt is when to try RangeStream again after etcd refused it, in Unix nanoseconds.
-	retryStreamAt atomic.Int64
-
-	stop context.CancelFunc
-	wg   sync.WaitGroup
-}
-
-func connect(transport storagebackend.TransportConfig, onConnect func(*kubernetes.Client)) (*cluster, error) {
-	requests, err := dial(transport)
-	if err != nil {
-		return nil, err
-	}
-	streams, err := dial(transport)
-	if err != nil {
-		_ = requests.Close()
-		return nil, err
-	}
-	if onConnect != nil {
-		onConnect(requests)
-		onConnect(streams)
-	}
-	ctx, stop := context.WithCancel(context.Background())
-	c := &cluster{requests: requests, streams: streams, stop: stop}
-	c.revisions = newRevisionReader(requests.KV)
-	c.versions = newVersionCheck(requests)
-	c.compactor = newCompactor(c)
-	c.wg.Go(func() { c.versions.run(ctx) })
-	c.wg.Go(func() { c.compactor.observe(ctx) })
-	c.wg.Go(func() { c.compactor.compact(ctx) })
-	return c, nil
-}
-
-func (c *cluster) close() {
-	c.stop()
-	c.wg.Wait()
-	_ = c.streams.Close()
-	_ = c.requests.Close()
 }

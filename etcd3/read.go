@@ -3,13 +3,13 @@ package etcd3
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/client/v3/kubernetes"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
@@ -20,15 +20,16 @@ const (
 	pageBytes     = 4 << 20
 	firstPageKeys = 32
 	maxPageKeys   = 10_000
-
-	streamRecheck = 10 * time.Minute
 )
 
-// keyRange is the etcd keys from start up to, but without, end.
+// errInterrupted ends a read that cannot go on where it was. It must start over, in pages.
+var errInterrupted = errors.New("a range stream broke before it had named its revision")
+
+// keyRange is the etcd keys from start up to, but without, end. With no end it is start alone.
 type keyRange struct{ start, end string }
 
 func keysUnder(prefix string) keyRange { return keyRange{prefix, clientv3.GetPrefixRangeEnd(prefix)} }
-func singleKey(key string) keyRange    { return keyRange{key, key + "\x00"} }
+func singleKey(key string) keyRange    { return keyRange{start: key} }
 
 func rangeOf(key string, recursive bool) keyRange {
 	if recursive {
@@ -42,6 +43,8 @@ type cursor struct {
 	keys     keyRange // what is still unread
 	revision int64    // 0 until the first read, if any revision will do
 	keysOnly bool
+	// paged rules out a range stream. etcd's client repeats a page that meets a passing fault.
+	paged bool
 
 	read      int64 // keys passed so far
 	remaining int64 // keys after them, known once a read has returned
@@ -65,9 +68,12 @@ func (c *cursor) pass(kvs []*mvccpb.KeyValue, visit func([]*mvccpb.KeyValue) err
 }
 
 // read hands visit the next limit keys, or all for 0, a few megabytes at a time.
-func (s *Store) read(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
+func (s *Store) read(ctx context.Context, client client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
+	if c.keys.end == "" {
+		return s.readPages(ctx, client, c, 1, visit)
+	}
 	before := c.read
-	if s.canStream() {
+	if !c.paged && s.canStream() {
 		// An error of visit's can carry a gRPC status too, such as a KMS plugin's. It is not etcd's.
 		var refused bool
 		err := s.readStream(ctx, client, c, limit, func(kvs []*mvccpb.KeyValue) error {
@@ -75,17 +81,15 @@ func (s *Store) read(ctx context.Context, client *kubernetes.Client, c *cursor, 
 			refused = err != nil
 			return err
 		})
-		switch code := status.Code(err); {
-		case refused:
-			return err
-		case code == codes.Unimplemented:
-			s.cluster.retryStreamAt.Store(time.Now().Add(streamRecheck).UnixNano())
-		case code != codes.ResourceExhausted && code != codes.Unavailable:
+		if err == nil || refused || ctx.Err() != nil || !pagesMayHelp(err) {
 			return err
 		}
-		// A stream names its revision last, so only a pinned one can be picked up midway.
+		if codeOf(err) == codes.Unimplemented {
+			s.cluster.retryStreamAt.Store(time.Now().Add(recheck).UnixNano())
+		}
+		// A stream names its revision and its count last, so it cannot always be picked up midway.
 		if c.read > before && (c.revision == 0 || c.read-before == limit) {
-			return err
+			return fmt.Errorf("%w: %w", errInterrupted, err)
 		}
 	}
 	if limit > 0 {
@@ -94,36 +98,44 @@ func (s *Store) read(ctx context.Context, client *kubernetes.Client, c *cursor, 
 	return s.readPages(ctx, client, c, limit, visit)
 }
 
+// pagesMayHelp is false where a range stream failed for what it asked, or has used up the timeout.
+// A member that stops or loses its leader ends streams in too many ways to list.
+func pagesMayHelp(err error) bool {
+	return codeOf(err) != codes.OutOfRange && !denied(err) && !apierrors.IsTimeout(err)
+}
+
 func (s *Store) canStream() bool {
 	return utilfeature.DefaultFeatureGate.Enabled(features.EtcdRangeStream) && time.Now().UnixNano() >= s.cluster.retryStreamAt.Load()
 }
 
-func (s *Store) readStream(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) (err error) {
+func (s *Store) readStream(ctx context.Context, client client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) (err error) {
 	defer func(start time.Time) {
-		if status.Code(err) != codes.Unimplemented {
+		if codeOf(err) != codes.Unimplemented {
 			metrics.RecordEtcdRequest("listStream", s.resource, err, start)
 		}
 	}(time.Now())
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	chunks, err := client.GetStream(ctx, c.keys.start, c.options(limit)...)
+	dog := newWatchdog(ctx, s.cluster.timeout)
+	defer dog.stop()
+	chunks, err := client.GetStream(dog.ctx, c.keys.start, c.options(limit)...)
 	if err != nil {
-		return err
+		return dog.explain(err)
 	}
 	defer func() {
 		// The client's goroutine ends only once its last chunk has been taken.
-		cancel()
+		dog.stop()
 		for range chunks {
 		}
 	}()
 	before, complete := c.read, false
 	for chunk := range chunks {
 		if err := chunk.Err(); err != nil {
-			return err
+			return dog.explain(err)
 		}
+		dog.answered()
 		if err := c.pass(chunk.Kvs, visit); err != nil {
 			return err
 		}
+		dog.waiting()
 		if chunk.Header != nil {
 			complete, c.remaining = true, chunk.Count-(c.read-before)
 			if c.revision == 0 {
@@ -137,7 +149,7 @@ func (s *Store) readStream(ctx context.Context, client *kubernetes.Client, c *cu
 	return nil
 }
 
-func (s *Store) readPages(ctx context.Context, client *kubernetes.Client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
+func (s *Store) readPages(ctx context.Context, client client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
 	stop, keys := c.read+limit, int64(firstPageKeys)
 	for limit == 0 || c.read < stop {
 		if limit > 0 {
@@ -146,7 +158,7 @@ func (s *Store) readPages(ctx context.Context, client *kubernetes.Client, c *cur
 		start := time.Now()
 		page, err := client.KV.Get(ctx, c.keys.start, c.options(keys)...)
 		metrics.RecordEtcdRequest("list", s.resource, err, start)
-		if status.Code(err) == codes.ResourceExhausted && keys > 1 {
+		if codeOf(err) == codes.ResourceExhausted && keys > 1 {
 			keys = min(keys/2, firstPageKeys)
 			continue
 		}

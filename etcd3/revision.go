@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -17,9 +18,12 @@ const maxReadQueueing = 10 * time.Millisecond
 // owns the current timeline.
 //
 // Callers share a read only if it is sent after they arrive, which keeps it linearizable for
-// each of them. While one read is in flight, newcomers therefore gather in the next.
+// each of them. While one read is in flight, newcomers therefore gather in the next. They share
+// only success: a read may fail for its caller's key or context, so the others then ask alone.
 type revisionReader struct {
 	kv clientv3.KV
+	// anonymous is set once an answer has lacked a cluster ID, as kine's do.
+	anonymous atomic.Bool
 
 	mu        sync.Mutex // guards the fields below
 	sent      *revisionRead
@@ -29,10 +33,9 @@ type revisionReader struct {
 
 // revisionRead is run by the caller who made it. The results are set when done closes.
 type revisionRead struct {
-	done      chan struct{}
-	revision  int64
-	err       error
-	abandoned bool // the runner's context ended, which says nothing to the others
+	done     chan struct{}
+	revision int64
+	err      error
 }
 
 func newRevisionReader(kv clientv3.KV) *revisionReader {
@@ -49,27 +52,27 @@ func (r *revisionReader) timeline() *timeline {
 	return r.line
 }
 
-// current returns a revision that etcd had at some moment during the call. Any key does for asking.
+// current returns a revision that etcd had at some moment during the call. Any key that the
+// caller may read does for asking.
 func (r *revisionReader) current(ctx context.Context, key string) (int64, error) {
-	for {
-		r.mu.Lock()
-		read, previous := r.gathering, r.sent
-		if read == nil {
-			read = &revisionRead{done: make(chan struct{})}
-			r.gathering = read
-			r.mu.Unlock()
-			r.run(ctx, key, read, previous)
-			return read.revision, read.err
-		}
+	r.mu.Lock()
+	read, previous := r.gathering, r.sent
+	if read == nil {
+		read = &revisionRead{done: make(chan struct{})}
+		r.gathering = read
 		r.mu.Unlock()
-		select {
-		case <-ctx.Done():
-			return 0, ctx.Err()
-		case <-read.done:
-			if !read.abandoned {
-				return read.revision, read.err
-			}
+		r.run(ctx, key, read, previous)
+		return read.revision, read.err
+	}
+	r.mu.Unlock()
+	select {
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	case <-read.done:
+		if read.err != nil {
+			return r.read(ctx, key)
 		}
+		return read.revision, nil
 	}
 }
 
@@ -87,7 +90,6 @@ func (r *revisionReader) run(ctx context.Context, key string, read, previous *re
 	r.mu.Unlock()
 
 	read.revision, read.err = r.read(ctx, key)
-	read.abandoned = read.err != nil && (ctx.Err() != nil || errors.Is(read.err, context.DeadlineExceeded))
 
 	r.mu.Lock()
 	if r.sent == read {
@@ -100,9 +102,20 @@ func (r *revisionReader) run(ctx context.Context, key string, read, previous *re
 func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	line := r.timeline()
 	floor := line.highest.Load()
-	resp, err := r.kv.Get(ctx, key, clientv3.WithCountOnly())
+	options := []clientv3.OpOption{clientv3.WithCountOnly()}
+	anonymous := r.anonymous.Load()
+	if anonymous {
+		// Older kine answers for an absent key from a counter that lags, and for a range from its
+		// database. No name sorts before the exclamation mark, so the range is as good as empty.
+		options = append(options, clientv3.WithRange(key+"!"))
+	}
+	resp, err := r.kv.Get(ctx, key, options...)
 	if err != nil {
 		return 0, err
+	}
+	if resp.Header.GetClusterId() == 0 && !anonymous {
+		r.anonymous.Store(true)
+		return r.read(ctx, key)
 	}
 	if resp.Header.GetRevision() <= 0 {
 		return 0, errors.New("etcd answered without a revision")

@@ -11,7 +11,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// scriptedKV hands each Get to the test, which answers it when it likes.
+// scriptedKV hands each Get to the test, which answers it when it likes, or denies it by closing the channel.
 type scriptedKV struct {
 	clientv3.KV
 	reads chan chan *etcdserverpb.ResponseHeader
@@ -21,7 +21,10 @@ func (kv scriptedKV) Get(ctx context.Context, _ string, _ ...clientv3.OpOption) 
 	answer := make(chan *etcdserverpb.ResponseHeader, 1)
 	kv.reads <- answer
 	select {
-	case header := <-answer:
+	case header, ok := <-answer:
+		if !ok {
+			return nil, errors.New("permission denied")
+		}
 		return &clientv3.GetResponse{Header: header}, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
@@ -47,8 +50,8 @@ func TestCallersShareOnlyAReadSentAfterTheyArrived(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, kv := newScriptedReader()
 		first, second, third := ask(t.Context(), r), ask(t.Context(), r), ask(t.Context(), r)
-		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 5}
-		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 6}
+		<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 5}
+		<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 6}
 		if got := [...]int64{<-first, <-second, <-third}; got != [...]int64{5, 6, 6} {
 			t.Errorf("got %v", got)
 		}
@@ -66,7 +69,7 @@ func TestAHungOrAbandonedReadHoldsUpNobody(t *testing.T) {
 		<-kv.reads
 		<-kv.reads
 		cancel()
-		<-kv.reads <- &etcdserverpb.ResponseHeader{Revision: 7}
+		<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 7}
 		if got := <-patient; got != 7 {
 			t.Errorf("got %d", got)
 		}
@@ -99,12 +102,15 @@ func TestWhatEndsATimeline(t *testing.T) {
 	}
 }
 
-func TestWhichReleasesHaveSafeProgress(t *testing.T) {
-	for release, want := range map[string]bool{
-		"3.3.27": false, "3.4.23": false, "3.4.31": true, "3.5.12": false, "3.5.13": true, "3.6.0": true, "3.7.5": true, "4.0.0": true, "kine": false,
-	} {
-		if got := progressIsSafe(release); got != want {
-			t.Errorf("%s: got %t", release, got)
+func TestOneCallersFailureReachesNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, kv := newScriptedReader()
+		first, denied, allowed := ask(t.Context(), r), ask(t.Context(), r), ask(t.Context(), r)
+		<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 5}
+		close(<-kv.reads)
+		<-kv.reads <- &etcdserverpb.ResponseHeader{ClusterId: 1, Revision: 6}
+		if got := [...]int64{<-first, <-denied, <-allowed}; got != [...]int64{5, 0, 6} {
+			t.Errorf("got %v", got)
 		}
-	}
+	})
 }

@@ -40,7 +40,7 @@ func (s *Store) Stats(ctx context.Context) (storage.Stats, error) {
 		return storage.Stats{}, err
 	}
 	var values, bytes int64
-	err = s.read(ctx, s.cluster.requests, &cursor{keys: s.allKeys()}, sizeSample, func(kvs []*mvccpb.KeyValue) error {
+	err = s.read(ctx, s.cluster.requests, &cursor{keys: s.allKeys(), paged: true}, sizeSample, func(kvs []*mvccpb.KeyValue) error {
 		for _, kv := range kvs {
 			values++
 			bytes += int64(len(kv.Value))

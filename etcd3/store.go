@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
 )
 
 // Config describes one resource's storage.
@@ -67,8 +69,10 @@ type Store struct {
 	values  values
 	leases  *leases
 	watches watchSet
-	keys    atomic.Pointer[storage.KeysFunc]
-	close   func()
+	// watchLog keeps a thousand watches from logging one outage a thousand times.
+	watchLog rate.Sometimes
+	keys     atomic.Pointer[storage.KeysFunc]
+	close    func()
 }
 
 var _ storage.Interface = (*Store)(nil)
@@ -93,6 +97,7 @@ func (p *Pool) Open(config Config) (*Store, error) {
 		reverseKey:     config.ReverseKeyFunc,
 		values:         newValues(config.Storage),
 		leases:         newLeases(c.requests.Lease, config.Storage.LeaseManagerConfig),
+		watchLog:       rate.Sometimes{Interval: c.timeout},
 	}
 	s.close = sync.OnceFunc(func() {
 		s.watches.close()
@@ -103,6 +108,9 @@ func (p *Pool) Open(config Config) (*Store, error) {
 
 // Close ends the store's watches and gives its connections back to the pool. Stop its feeds first.
 func (s *Store) Close() { s.close() }
+
+// Upkeep returns the scheduler of the cluster's background work. It is for package cacher.
+func (s *Store) Upkeep() *upkeep.Scheduler { return s.cluster.upkeep }
 
 // Versioner implements storage.Interface.
 func (s *Store) Versioner() storage.Versioner { return versioner }
@@ -121,7 +129,7 @@ func (s *Store) GetCurrentResourceVersion(ctx context.Context) (uint64, error) {
 
 func (s *Store) currentRevision(ctx context.Context) (int64, error) {
 	start := time.Now()
-	revision, err := s.cluster.revisions.current(ctx, s.backendPrefix+s.resourcePrefix)
+	revision, err := s.cluster.revisions.current(ctx, s.allKeys().start)
 	metrics.RecordEtcdRequest("getCurrentResourceVersion", s.resource, err, start)
 	return revision, err
 }

@@ -1,13 +1,12 @@
 package etcd3
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
-	"sync"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,9 +16,11 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/util/flowcontrol"
+	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/bookmark"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 const watchBuffer = 100
@@ -41,12 +42,12 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		store:  s,
 		opts:   opts,
 		result: make(chan watch.Event, watchBuffer),
-		follower: follower{
+		watch: rangeWatch{
 			cluster:  s.cluster,
 			line:     s.cluster.revisions.timeline(),
 			keys:     rangeOf(etcdKey, opts.Recursive),
 			previous: !opts.WatchWithoutPrevKV,
-			notify:   opts.ProgressNotify,
+			onBreak:  s.giveUpWatch,
 		},
 	}
 	initial := apiwatch.WantsInitialEvents(opts, after)
@@ -57,51 +58,77 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		}
 	}
 	flowcontrol.WatchInitialized(ctx)
-	ctx, w.stop = context.WithCancel(ctx)
-	s.watches.start(w, func() { w.run(ctx, after, initial) })
+	w.client, w.stop = context.WithCancel(ctx)
+	ctx, w.interrupt = context.WithCancel(w.client)
+	s.watches.start(w, func() error { return w.run(ctx, after, initial) })
 	return w, nil
 }
 
 // RequestWatchProgress implements storage.Interface, for the watches opened through Watch.
 func (s *Store) RequestWatchProgress(context.Context) error {
 	for _, w := range s.watches.all() {
-		w.follower.requestProgress()
+		w.watch.progress.request()
 	}
 	return nil
 }
 
-// watcher turns one follower's events into a client's. Its goroutine ends on Stop, with the
-// client's context, or when the store closes.
+// giveUpWatch ends a client's watch that has had no stream for the whole timeout. On a 429 an
+// informer resumes, perhaps on a replica that can reach etcd.
+func (s *Store) giveUpWatch(cause error, down time.Duration) error {
+	if down < s.cluster.timeout {
+		return nil
+	}
+	s.watchLog.Do(func() {
+		klog.Background().WithName("crowsnest").Error(cause, "etcd has not confirmed a client's watch; ending it", "resource", s.resource.String())
+	})
+	return apierrors.NewTooManyRequests(fmt.Sprintf("etcd has not confirmed the watch of %s for %v: %v", s.resource, s.cluster.timeout, cause), 1)
+}
+
+// watcher turns the events of one rangeWatch into a client's.
 type watcher struct {
-	store    *Store
-	opts     storage.ListOptions
-	follower follower
-	result   chan watch.Event
-	stop     context.CancelFunc
+	store  *Store
+	opts   storage.ListOptions
+	watch  rangeWatch
+	result chan watch.Event
+	// client ends on Stop, or with the request. interrupt ends only the reading of etcd.
+	client          context.Context
+	stop, interrupt context.CancelFunc
+	// midway is set while the client has part of the initial events or of a revision.
+	midway bool
 }
 
 func (w *watcher) ResultChan() <-chan watch.Event { return w.result }
 func (w *watcher) Stop()                          { w.stop() }
 
-func (w *watcher) run(ctx context.Context, after int64, initial bool) {
-	defer close(w.result)
-	defer w.stop()
-	var err error
+// run returns the error that the client is owed, if any.
+func (w *watcher) run(ctx context.Context, after int64, initial bool) (err error) {
 	if initial {
 		after, err = w.sendInitial(ctx, after)
 	}
 	if err == nil {
-		err = w.follower.run(ctx, after, func(events []*mvccpb.Event, revision int64) error { return w.deliver(ctx, events, revision) })
+		w.midway = false
+		err = w.watch.run(ctx, after, func(events []*mvccpb.Event, revision int64) error { return w.deliver(ctx, events, revision) })
 	}
 	switch {
+	case ctx.Err() != nil && w.midway:
+		return apierrors.NewResourceExpired("the storage closed in the middle of the initial events or of a revision")
 	case ctx.Err() != nil:
-		return
+		return nil
 	case errors.Is(err, ErrCompacted):
-		err = apierrors.NewResourceExpired("The resourceVersion for the provided watch is too old.")
+		return apierrors.NewResourceExpired("The resourceVersion for the provided watch is too old.")
 	case errors.Is(err, ErrRestored), errors.Is(err, ErrOutOfOrder):
-		err = apierrors.NewResourceExpired(err.Error())
+		return apierrors.NewResourceExpired(err.Error())
 	}
-	_ = w.send(ctx, apiwatch.ErrorEvent(err))
+	return err
+}
+
+// finish closes the channel. The error may have to wait for room, but no longer than the client stays.
+func (w *watcher) finish(err error) {
+	if err != nil && w.client.Err() == nil {
+		_ = w.send(w.client, apiwatch.ErrorEvent(err))
+	}
+	close(w.result)
+	w.stop()
 }
 
 // sendInitial sends what exists now, and returns that revision.
@@ -113,7 +140,7 @@ func (w *watcher) sendInitial(ctx context.Context, notOlderThan int64) (int64, e
 	if revision < notOlderThan {
 		return 0, storage.NewTooLargeResourceVersionError(uint64(notOlderThan), uint64(revision), 1)
 	}
-	c := &cursor{keys: w.follower.keys, revision: revision}
+	c := &cursor{keys: w.watch.keys, revision: revision}
 	err = w.store.read(ctx, w.store.cluster.streams, c, 0, func(kvs []*mvccpb.KeyValue) error {
 		for _, kv := range kvs {
 			obj, err := w.matching(ctx, kv, kv.ModRevision)
@@ -137,7 +164,7 @@ func (w *watcher) deliver(ctx context.Context, events []*mvccpb.Event, revision 
 		metrics.RecordEtcdBookmark(w.store.resource)
 		return w.send(ctx, bookmark.At(w.store.newFunc(), revision))
 	}
-	for _, change := range events {
+	for i, change := range events {
 		metrics.RecordEtcdEvent(w.store.resource)
 		event, err := w.translate(ctx, change)
 		if err == nil && event.Object != nil {
@@ -145,6 +172,9 @@ func (w *watcher) deliver(ctx context.Context, events []*mvccpb.Event, revision 
 		}
 		if err != nil {
 			return err
+		}
+		if i == len(events)-1 || events[i+1].Kv.ModRevision != change.Kv.ModRevision {
+			w.midway = false
 		}
 	}
 	return nil
@@ -188,9 +218,13 @@ func (w *watcher) translate(ctx context.Context, change *mvccpb.Event) (watch.Ev
 
 // matching returns the object at the given revision, or nil if the selector leaves it out.
 func (w *watcher) matching(ctx context.Context, kv *mvccpb.KeyValue, revision int64) (runtime.Object, error) {
-	obj, err := w.store.values.load(ctx, string(kv.Key), kv.Value, revision, w.store.newFunc())
-	if err != nil {
-		return nil, err
+	var obj runtime.Object
+	var err error
+	if !pause.WhilePassing(ctx, pause.PassingFault, func() bool {
+		obj, err = w.store.values.load(ctx, string(kv.Key), kv.Value, revision, w.store.newFunc())
+		return err == nil
+	}) {
+		return nil, cmp.Or(err, ctx.Err())
 	}
 	if matches, err := w.opts.Predicate.Matches(obj); err != nil || !matches {
 		return nil, err
@@ -216,53 +250,9 @@ func (w *watcher) nameOnly(kv *mvccpb.KeyValue) (runtime.Object, error) {
 func (w *watcher) send(ctx context.Context, event watch.Event) error {
 	select {
 	case w.result <- event:
+		w.midway = event.Type != watch.Bookmark
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-}
-
-// watchSet owns the goroutines of a store's watches.
-type watchSet struct {
-	wg sync.WaitGroup
-
-	mu       sync.Mutex // guards the fields below
-	watchers map[*watcher]struct{}
-	closed   bool
-}
-
-func (s *watchSet) start(w *watcher, run func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed {
-		w.stop()
-		close(w.result)
-		return
-	}
-	if s.watchers == nil {
-		s.watchers = map[*watcher]struct{}{}
-	}
-	s.watchers[w] = struct{}{}
-	s.wg.Go(func() {
-		run()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.watchers, w)
-	})
-}
-
-func (s *watchSet) all() []*watcher {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.watchers))
-}
-
-func (s *watchSet) close() {
-	s.mu.Lock()
-	s.closed = true
-	s.mu.Unlock()
-	for _, w := range s.all() {
-		w.stop()
-	}
-	s.wg.Wait()
 }

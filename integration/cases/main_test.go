@@ -121,8 +121,8 @@ func awaitExpired(t *testing.T, store *testenv.Store, revision int64) {
 	})
 }
 
-// ownWatches is how many watches a replica with one resource keeps on etcd: its feed, and one for compactions.
-const ownWatches = 2
+// ownWatches is how many watches a replica with one resource keeps on etcd, with compaction off.
+const ownWatches = 1
 
 func awaitOwnWatches(t *testing.T, s *scene) {
 	t.Helper()

@@ -46,6 +46,7 @@ func TestKeyRotationDoesNotReencrypt(t *testing.T) {
 func TestPagedListsAreInconsistentOrSentToEtcd(t *testing.T) {
 	const objects = 300
 	s := newScene(t)
+	s.pods.Config.CompactionInterval = time.Hour
 	pods := testenv.ManyPods("ns", objects, 0)
 	for i, pod := range pods {
 		testenv.SetLabels(fmt.Sprint("shard=", i%3))(pod)

@@ -106,8 +106,10 @@ func TestCompactsBesideStock(t *testing.T) {
 		stock := testenv.OpenStockUncached(t, pods)
 		awaitCompactor(t, etcd, ours, stock)
 		ours.Destroy()
-		// A server that does not compact still follows those that do.
-		bystander := l.open(t, testenv.Pods(etcd.Transport()))
+		// A server whose own turn never comes still follows the others.
+		seldom := *pods
+		seldom.Config.CompactionInterval = time.Hour
+		bystander := l.open(t, &seldom)
 		awaitCompactor(t, etcd, bystander, stock)
 		stock.Destroy()
 		awaitCompactor(t, etcd, bystander, l.open(t, pods))

@@ -53,6 +53,8 @@ const storedPrefix = "test!"
 
 func newFixture(t *testing.T, l layer) *fixture {
 	f := &fixture{t: t, ctx: t.Context(), layer: l, resource: testenv.Pods(testenv.TransportTo())}
+	// With compaction off, a store would not follow the compactions that tests announce.
+	f.resource.Config.CompactionInterval = time.Hour
 	f.codec = &testenv.Codec{Codec: testenv.ProtobufCodec}
 	f.prefixer = storagetesting.NewPrefixTransformer([]byte(storedPrefix), false)
 	f.transformer = testenv.NewTransformer(f.prefixer)

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -105,6 +106,7 @@ func TestSamePagesAsStock(t *testing.T) {
 	onBothLayers(t, func(t *testing.T, l layer) {
 		etcd := testenv.StartEtcd(t)
 		pods := testenv.Pods(etcd.Transport())
+		pods.Config.CompactionInterval = time.Hour
 		ours, stock := l.open(t, pods), testenv.OpenStockUncached(t, pods)
 		for i := range 20 {
 			ours.MustCreate(t, testenv.Pod(fmt.Sprintf("ns%d/pod-%02d", i%2, i), fmt.Sprint("third=", i%3 == 0)))

@@ -211,7 +211,9 @@ func TestStalledWatchers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			etcd := testenv.StartEtcd(t)
-			store := crowsnest.Open(t, testenv.Pods(etcd.Transport()), frequentBookmarks,
+			pods := testenv.Pods(etcd.Transport())
+			pods.Config.CompactionInterval = time.Hour
+			store := crowsnest.Open(t, pods, frequentBookmarks,
 				func(s *settings.Settings) { s.HistoryMaxEvents = history })
 			create := func(id string) *example.Pod {
 				pod := testenv.Pod(id, "app=web")

@@ -35,3 +35,22 @@ func (b *Backoff) Wait(ctx context.Context) bool {
 
 // Reset makes the next pause the shortest.
 func (b *Backoff) Reset() { b.last = 0 }
+
+// WhilePassing repeats an attempt to decrypt or decode that has failed, until it succeeds or the
+// fault has outlasted patience, and reports which. It makes at least one, unless ctx has ended.
+func WhilePassing(ctx context.Context, patience time.Duration, attempt func() (ok bool)) bool {
+	retry := Backoff{Min: 10 * time.Millisecond, Max: 500 * time.Millisecond}
+	for deadline := time.Now().Add(patience); ctx.Err() == nil; {
+		if attempt() {
+			return true
+		}
+		if !time.Now().Before(deadline) || !retry.Wait(ctx) {
+			break
+		}
+	}
+	return false
+}
+
+// PassingFault is the patience for a KMS or a webhook while events wait. It is shorter than a
+// consistent read's, so that those do not fall back to etcd meanwhile.
+const PassingFault = 1500 * time.Millisecond

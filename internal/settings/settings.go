@@ -10,6 +10,12 @@ import (
 	"go.etcd.io/etcd/client/v3/kubernetes"
 )
 
+// These are also the defaults of an etcd3.Pool.
+const (
+	DefaultHeartbeat   = 5 * time.Second
+	DefaultEtcdTimeout = time.Minute
+)
+
 // Settings is what the options of one cacher.Wrap or cacher.Decorator call add up to.
 type Settings struct {
 	// These have public options, which document them.
@@ -31,8 +37,10 @@ type Settings struct {
 	FormIdle time.Duration
 	// BookmarkInterval is the time between a watcher's periodic bookmarks.
 	BookmarkInterval time.Duration
-	// Heartbeat is how often an idle cache catches up with etcd's revision.
+	// Heartbeat is how often etcd's revision is read, once for all caches.
 	Heartbeat time.Duration
+	// EtcdTimeout is the longest that etcd may owe an answer.
+	EtcdTimeout time.Duration
 	// FreshnessTimeout is how long a read waits for the cache to reach a revision.
 	FreshnessTimeout time.Duration
 	// ReadyGrace is how long after the start of a fill requests wait for it before they get 429.
@@ -53,7 +61,8 @@ func Default() Settings {
 		BackfillWindow:    5 * time.Minute,
 		FormIdle:          30 * time.Second,
 		BookmarkInterval:  time.Minute,
-		Heartbeat:         5 * time.Second,
+		Heartbeat:         DefaultHeartbeat,
+		EtcdTimeout:       DefaultEtcdTimeout,
 		FreshnessTimeout:  3 * time.Second,
 		ReadyGrace:        time.Second,
 	}

@@ -1,0 +1,103 @@
+package cacher
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apiserver/pkg/storage"
+	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
+
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+var spanNames = [...]string{getVerb: "cacher.Get", listVerb: "cacher.GetList", watchVerb: "cacher.Watch"}
+
+// attempt is one way to answer a read. From etcd, the session may be nil unless it is for a watch.
+type attempt func(context.Context, *session) error
+
+// answer takes a read where route sends it. fromCache may return a miss.
+func (s *store) answer(ctx context.Context, key string, r read, fromCache, fromEtcd attempt) (err error) {
+	session := s.session()
+	m := missOutside
+	if s.holds(key) {
+		m = foresee(r, s.condition(session))
+	}
+	if route(r, m) == toWait {
+		if session, err = s.await(ctx, s.cacher.settings.ReadyGrace); err != nil {
+			return err
+		}
+		m = foresee(r, s.condition(session))
+	}
+	if m == noMiss {
+		var end func()
+		ctx, end = telemetry.Trace(ctx, spanNames[r.verb], s.cacheConfig.Resource, key)
+		defer end()
+		defer func() { s.countConsistentRead(r, m, err) }()
+		err = fromCache(ctx, session)
+		if m, _ = err.(miss); m == noMiss {
+			return err
+		}
+	}
+	switch route(r, m) {
+	case toRetry:
+		return s.retryLater(m)
+	case toEtcdIfRoom:
+		return s.ifRoom(func() error { return fromEtcd(ctx, session) })
+	default:
+		return fromEtcd(ctx, session)
+	}
+}
+
+// holds is false for a key such as /pods-old, which passes for one of /pods but is outside the feed.
+func (s *store) holds(key string) bool { return strings.HasPrefix(key, s.cacheConfig.Prefix) }
+
+func (s *store) condition(session *session) condition {
+	if session == nil {
+		return condition{}
+	}
+	return condition{
+		filled:      true,
+		progress:    session.feed.HasProgress(),
+		transformed: s.transformed,
+		revision:    session.revision(),
+		compacted:   s.etcd.CompactRevision(),
+	}
+}
+
+// readOf interprets a resource version that is a lower bound, or absent.
+func readOf(ctx context.Context, verb verb, resourceVersion string) (read, error) {
+	if resourceVersion == "" {
+		return read{verb: verb, consistency: linearizable}, nil
+	}
+	revision, err := apiwatch.ParseRevision(ctx, resourceVersion)
+	return read{verb: verb, consistency: notOlderThan, revision: revision}, err
+}
+
+func (s *store) ifRoom(scan func() error) error {
+	select {
+	case s.cacher.scans <- struct{}{}:
+		defer func() { <-s.cacher.scans }()
+		s.metrics.FallbackScans.Inc()
+		return scan()
+	default:
+		s.metrics.Refused("lagging")
+		return apierrors.NewTooManyRequests(fmt.Sprintf("the cache of %s is behind etcd, and etcd is serving its limit of %d scans in its place",
+			s.cacheConfig.Resource, cap(s.cacher.scans)), 1)
+	}
+}
+
+func (s *store) retryLater(m miss) error {
+	s.metrics.Refused("not_ready")
+	return apierrors.NewTooManyRequests(fmt.Sprintf("%s cannot be watched just now: %v", s.cacheConfig.Resource, m), 1)
+}
+
+func (s *store) countConsistentRead(r read, m miss, err error) {
+	if r.consistency == linearizable && r.verb != watchVerb {
+		success, fellBack := err == nil || storage.IsNotFound(err), m == missLagging || m == missInDoubt
+		stock.ConsistentReadTotal.WithLabelValues(s.metrics.Group, s.metrics.Resource, strconv.FormatBool(success), strconv.FormatBool(fellBack)).Inc()
+	}
+}

@@ -1,0 +1,70 @@
+package cacher
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/pause"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
+	"github.com/crowsnest/crowsnest/watchcache"
+)
+
+func TestHowFarABackfillGoes(t *testing.T) {
+	const filledAt = 10_000
+	for name, c := range map[string]struct {
+		wanted, definedAt, compacted int64
+		late, queued                 time.Duration
+		failure                      error
+		rounds                       []int64
+		floor                        int64
+		want                         error
+	}{
+		"not needed":              {wanted: filledAt, floor: filledAt},
+		"one round":               {wanted: 9_999, rounds: []int64{8_976}, floor: 8_976},
+		"growing rounds":          {wanted: 2_000, rounds: []int64{8_976, 5_904, 2_000}, floor: 2_000},
+		"beyond the limit":        {wanted: 1_999, floor: filledAt},
+		"after the window":        {wanted: 9_999, late: time.Minute, floor: filledAt},
+		"up to a compaction":      {wanted: 2_000, compacted: 9_500, rounds: []int64{8_976}, floor: 9_500},
+		"up to the definition":    {wanted: 2_000, definedAt: 9_000, rounds: []int64{9_000}, floor: 9_000},
+		"a definition since":      {wanted: 9_999, definedAt: filledAt + 1, rounds: []int64{filledAt}, floor: filledAt},
+		"a failure":               {wanted: 2_000, failure: errFault, rounds: []int64{8_976}, floor: filledAt},
+		"waiting costs no time":   {wanted: 9_999, queued: backfillTimeout + time.Second, rounds: []int64{8_976}, floor: 8_976},
+		"the client retries then": {wanted: 9_999, queued: time.Hour, floor: filledAt, want: missBackfilling},
+	} {
+		withRig(t, name, filledAt, nil, func(t *testing.T, r rig) {
+			var rounds []int64
+			ctx, stop := context.WithCancel(r.ctx)
+			b := newBackfill(ctx, r.cache, pastSource{
+				read: func(ctx context.Context, after, _, _ int64) ([]etcd3.Record, int64, error) {
+					if rounds = append(rounds, after); ctx.Err() != nil {
+						return nil, 0, ctx.Err()
+					}
+					return nil, max(after, c.compacted), c.failure
+				},
+				definedAt: func(context.Context) (int64, error) { return c.definedAt, nil },
+				limit: func(ctx context.Context, _ upkeep.Urgency, scan func() error) error {
+					if !pause.For(ctx, c.queued) {
+						return ctx.Err()
+					}
+					return scan()
+				},
+				decode: func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error) { return nil, nil },
+			}, backfillLimits{revisions: 8_000, bytes: 1 << 20, window: time.Minute}, r.metrics)
+			time.Sleep(c.late)
+			// The second client finds everything settled.
+			for range 2 {
+				if err := b.reach(r.ctx, c.wanted); err != c.want {
+					t.Errorf("got %v, want %v", err, c.want)
+				}
+			}
+			stop()
+			b.wait()
+			floor, _ := r.cache.HistoryFloor()
+			expect.Equal(t, "rounds", rounds, c.rounds)
+			expect.Equal(t, "floor", floor, c.floor)
+		})
+	}
+}

@@ -1,0 +1,121 @@
+package cacher
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/upkeep"
+)
+
+// scriptedFeed is an etcd at revision 20, which answers progress requests after dropping some.
+type scriptedFeed struct {
+	rig
+	drops             int
+	broken            bool
+	err               error
+	requests, answers int
+}
+
+func (f *scriptedFeed) Current(context.Context) (int64, error) { return 20, f.err }
+func (f *scriptedFeed) ProgressCount() int64                   { return int64(f.answers) }
+func (f *scriptedFeed) HasProgress() bool                      { return true }
+func (f *scriptedFeed) Intact() bool                           { return !f.broken }
+func (f *scriptedFeed) RequestProgress(revision int64) {
+	if f.cache.Snapshot().Revision() >= revision {
+		return
+	}
+	if f.requests++; f.requests > f.drops {
+		f.answers++
+		expect.NoError(f.t, f.cache.Apply(nil, 20))
+	}
+}
+
+const never = 1 << 30
+
+func freshnessOf(r rig, feed *scriptedFeed) *freshness {
+	feed.rig = r
+	return &freshness{ctx: r.ctx, feed: feed, cache: r.cache, metrics: r.metrics, readTimeout: 3 * time.Second, turnTimeout: time.Minute}
+}
+
+func TestWhatAReadWaitsFor(t *testing.T) {
+	for name, c := range map[string]struct {
+		read     read
+		feed     scriptedFeed
+		revision int64
+		miss     error
+		tooLarge bool
+	}{
+		"any revision":             {read: read{consistency: notOlderThan}, feed: scriptedFeed{drops: never}, revision: 10},
+		"consistent":               {revision: 20},
+		"requests are dropped":     {feed: scriptedFeed{drops: 5}, revision: 20},
+		"no progress comes":        {feed: scriptedFeed{drops: never}, miss: missLagging},
+		"the stream is broken":     {feed: scriptedFeed{broken: true}, miss: missLagging},
+		"etcd was restored":        {feed: scriptedFeed{err: etcd3.ErrRestored}, miss: missInDoubt},
+		"a revision of etcd's":     {read: read{consistency: notOlderThan, revision: 15}, revision: 20},
+		"which does not arrive":    {read: read{consistency: notOlderThan, revision: 15}, feed: scriptedFeed{drops: never}, miss: missLagging},
+		"a revision beyond etcd's": {read: read{consistency: notOlderThan, revision: 21}, tooLarge: true},
+	} {
+		withRig(t, name, 10, nil, func(t *testing.T, r rig) {
+			f := freshnessOf(r, &c.feed)
+			snapshot, err := f.snapshot(r.ctx, c.read)
+			switch {
+			case c.tooLarge && storage.IsTooLargeResourceVersion(err):
+			case c.tooLarge || err != c.miss:
+				t.Fatalf("got %v", err)
+			case err == nil:
+				expect.Equal(t, "revision", snapshot.Revision(), c.revision)
+			}
+			expect.Equal(t, "stalled", f.stalled(), c.miss == missLagging)
+			if f.stalled() {
+				started := time.Now()
+				_, _ = f.snapshot(r.ctx, c.read)
+				expect.AtMost(t, "the next read's wait", time.Since(started), 2*stalledPatience+maxProgressRetry)
+			}
+		})
+	}
+}
+
+func TestAnUnusedCacheAsksOnlyInItsTurn(t *testing.T) {
+	for name, c := range map[string]struct {
+		turn     bool
+		drops    int
+		requests int
+		lagging  bool
+	}{
+		"no turn":        {},
+		"a turn":         {turn: true, requests: 1},
+		"a lost request": {turn: true, drops: 1, requests: 2},
+		"no answer ever": {turn: true, drops: never, requests: 12, lagging: true},
+	} {
+		withRig(t, name, 10, nil, func(t *testing.T, r rig) {
+			feed := &scriptedFeed{drops: c.drops}
+			f := freshnessOf(r, feed)
+			for beat := range 100 {
+				f.onBeat(upkeep.Beat{Revision: 20, CatchUp: c.turn && beat == 0})
+				time.Sleep(5 * time.Second)
+			}
+			expect.Equal(t, "requests", feed.requests, c.requests)
+			expect.Equal(t, "lagging", f.doubt() != nil, c.lagging)
+		})
+	}
+}
+
+func TestAHeartbeatServesBookmarksAndShowsItsFailure(t *testing.T) {
+	withRig(t, "beat", 10, nil, func(t *testing.T, r rig) {
+		feed := &scriptedFeed{}
+		f := freshnessOf(r, feed)
+		f.onBeat(upkeep.Beat{Err: errFault})
+		expect.Contains(t, "the doubt", f.doubt().Error(), errFault.Error())
+		f.onBeat(upkeep.Beat{Revision: 20})
+		expect.NoError(t, f.doubt())
+		f.prepareBookmarks()
+		f.prepareBookmarks()
+		expect.Equal(t, "revision", r.cache.Snapshot().Revision(), 20)
+		expect.Equal(t, "requests", feed.requests, 1)
+	})
+}

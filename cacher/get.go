@@ -1,0 +1,61 @@
+package cacher
+
+import (
+	"context"
+	"fmt"
+	"reflect"
+
+	"k8s.io/apimachinery/pkg/conversion"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/storage"
+)
+
+// Get implements storage.Interface.
+func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) (err error) {
+	if key, err = storage.PrepareKey(s.resourcePrefix, key, false); err != nil {
+		return err
+	}
+	r, err := readOf(ctx, getVerb, opts.ResourceVersion)
+	if err != nil {
+		return err
+	}
+	fromCache := func(ctx context.Context, session *session) error {
+		snapshot, err := session.fresh.snapshot(ctx, r)
+		if err != nil {
+			return err
+		}
+		switch entry := snapshot.Get(key); {
+		case entry == nil && opts.IgnoreNotFound:
+			return runtime.SetZeroValue(out)
+		case entry == nil:
+			return storage.NewKeyNotFoundError(key, snapshot.Revision())
+		case !readable(entry):
+			// One key costs etcd little, and gives the error that stock would.
+			return missUnreadable
+		default:
+			return assign(out, entry.Object())
+		}
+	}
+	return s.answer(ctx, key, r, fromCache, func(ctx context.Context, _ *session) error { return s.getFromEtcd(ctx, key, opts, out) })
+}
+
+// getFromEtcd adds the key to a transformer's failure, where the uncached store, like stock's, leaves it out.
+func (s *store) getFromEtcd(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) error {
+	err := s.etcd.Get(ctx, key, opts, out)
+	if storage.IsInternalError(err) {
+		return storage.NewInternalError(fmt.Errorf("reading key %s: %w", key, err))
+	}
+	return err
+}
+
+func assign(out, obj runtime.Object) error {
+	target, err := conversion.EnforcePtr(out)
+	if err != nil {
+		return err
+	}
+	if reflect.TypeOf(out) != reflect.TypeOf(obj) {
+		return fmt.Errorf("cannot read a %T into a %T", obj, out)
+	}
+	target.Set(reflect.ValueOf(obj).Elem())
+	return nil
+}

@@ -1,0 +1,63 @@
+package cacher
+
+import (
+	"fmt"
+	"net/http"
+	"sync/atomic"
+
+	"k8s.io/apiserver/pkg/server/healthz"
+	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/component-base/metrics"
+)
+
+// ReadinessCheck implements storage.Interface. A cache is ready while it is filled and etcd has
+// confirmed its watch.
+func (s *store) ReadinessCheck() error {
+	if session := s.session(); session == nil || !session.feed.Intact() {
+		return storage.ErrStorageNotReady
+	}
+	return nil
+}
+
+// readyGauge is one session's share of crowsnest_ready. A heartbeat may set it after close.
+type readyGauge struct {
+	gauge metrics.GaugeMetric
+	share atomic.Int32 // 0 or 1, and -1 after close
+}
+
+func (g *readyGauge) set(ready bool) {
+	if ready && g.share.CompareAndSwap(0, 1) {
+		g.gauge.Add(1)
+	} else if !ready && g.share.CompareAndSwap(1, 0) {
+		g.gauge.Add(-1)
+	}
+}
+
+func (g *readyGauge) close() {
+	if g.share.Swap(-1) == 1 {
+		g.gauge.Add(-1)
+	}
+}
+
+// ReadyzCheck returns a check for the server's AddReadyzChecks, which fails until every cache has
+// been filled. After that it always passes: a rebuild or a new custom resource affects all
+// replicas at once, and taking them all out of service would help nobody.
+func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
+	return healthz.NamedCheck("crowsnest-caches", func(*http.Request) error {
+		if c.wasReady.Load() {
+			return nil
+		}
+		resources := c.all()
+		for _, r := range resources {
+			if s, cached := r.Storage.(*store); cached {
+				if st := s.state.Load(); !st.filledOnce {
+					return fmt.Errorf("the cache of %s is not ready: %w", r.name, st.why())
+				}
+			}
+		}
+		if len(resources) > 0 {
+			c.wasReady.Store(true)
+		}
+		return nil
+	})
+}

@@ -30,15 +30,37 @@ install-test:
 	go mod download
 	go test -tags install -count=1 -timeout 20m ./integration/install
 
-## Measure Crowsnest beside the stock cacher (about 30 minutes). Pass flags in BENCH; see bench/README.md.
+## Build bin/crowsnest-apiserver: upstream's kube-apiserver on Crowsnest. See docs/kube-apiserver.md.
+.PHONY: crowsnest-apiserver
+crowsnest-apiserver:
+	cd apiserver && version=$$(go list -m -f '{{.Version}}' k8s.io/kubernetes) && \
+		go build -ldflags "-X k8s.io/component-base/version.gitVersion=$$version" -o ../bin/crowsnest-apiserver .
+
+## Start that server on stock, on Crowsnest and on stock again, over one etcd.
+.PHONY: apiserver-test
+apiserver-test: crowsnest-apiserver
+	go -C apiserver test -count=1 -timeout 20m ./smoke
+
+## Measure Crowsnest beside the stock cacher (about 25 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
-bench:
+bench: crowsnest-apiserver
 	go run ./bench $(value BENCH)
 
 ## Run every benchmark row at a small size; fails only if a run is invalid.
 .PHONY: bench-quick
-bench-quick:
+bench-quick: crowsnest-apiserver
 	go run ./bench -quick -extended -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)
+
+## Put the results of the last `make bench` into docs/performance.md and its chart.
+.PHONY: bench-publish
+bench-publish:
+	go run ./bench -publish docs/performance.md
+
+## Tidy both modules; with TIDY=-diff, only check that they are tidy.
+.PHONY: tidy
+tidy:
+	go mod tidy $(TIDY)
+	go -C apiserver mod tidy $(TIDY)
 
 ## Run the same tests as `test` under the race detector, one package at a time.
 .PHONY: race
@@ -47,8 +69,10 @@ race:
 
 ## Lint all code, tests too.
 .PHONY: lint
+LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 run
 lint:
-	go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 run
+	$(LINT)
+	cd apiserver && $(LINT)
 
 ## Run the robustness test round after round for SOAK; SEED=n starts from a seed that it printed.
 .PHONY: soak

@@ -27,6 +27,9 @@ func (s *Scanner) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// Tail returns the last few hundred bytes.
+func (s *Scanner) Tail() []byte { return s.tail }
+
 // Synced reports whether the stream so far ends with the bookmark that closes initial events.
 func (s *Scanner) Synced() bool { return EndsInitialEvents(s.tail) }
 

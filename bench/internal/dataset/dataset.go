@@ -1,21 +1,25 @@
 // Package dataset makes the objects that the benchmark stores. Equal arguments give equal bytes.
+//
+// A Corpus holds a few sample objects, built in or read from a user's file, and multiplies them.
+// Both take the same path, so their figures can be compared.
 package dataset
 
 import (
 	"fmt"
-	"math/rand/v2"
-	"strconv"
+	"slices"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // A Shape is a kind of object together with the way it is stored.
 type Shape string
 
 const (
-	// Typed objects are Pods stored as protobuf.
+	// Typed objects are those of the corpus, stored as protobuf.
 	Typed Shape = "typed"
-	// Unstructured objects are the same Pods as a custom resource, stored as JSON.
+	// Unstructured objects are the same as a custom resource, stored as JSON.
 	Unstructured Shape = "unstructured"
 	// Small objects are ConfigMaps of under 1 KB.
 	Small Shape = "small"
@@ -26,19 +30,14 @@ const (
 // Shapes lists every shape.
 var Shapes = []Shape{Typed, Unstructured, Small, Secrets}
 
-// Kind returns what objects of the shape are served as.
-func (s Shape) Kind() schema.GroupVersionKind {
-	switch s {
-	case Unstructured:
-		return schema.GroupVersionKind{Group: "bench.example.com", Version: "v1", Kind: "Task"}
-	case Small:
-		return schema.GroupVersionKind{Version: "v1", Kind: "ConfigMap"}
-	case Secrets:
-		return schema.GroupVersionKind{Version: "v1", Kind: "Secret"}
-	default:
-		return schema.GroupVersionKind{Version: "v1", Kind: "Pod"}
-	}
-}
+// The kinds that the benchmark knows by name.
+var (
+	Pod       = schema.GroupVersionKind{Version: "v1", Kind: "Pod"}
+	configMap = schema.GroupVersionKind{Version: "v1", Kind: "ConfigMap"}
+	secret    = schema.GroupVersionKind{Version: "v1", Kind: "Secret"}
+	// Custom is what unstructured objects are served as.
+	Custom = schema.GroupVersionKind{Group: "bench.example.com", Version: "v1", Kind: "Task"}
+)
 
 const (
 	// IDLabel has the object's index as its value.
@@ -47,77 +46,80 @@ const (
 	TenLabel = "ten"
 	// LoneNamespace holds object 0 and no other.
 	LoneNamespace = "lone"
+	// NamespacePrefix starts the name of every other namespace.
+	NamespacePrefix = "team-"
 
-	workloads  = 250
+	// stampAnnotation sorts first, which keeps the stamp near the start of the encoded object.
+	stampAnnotation = "a.example.com/stamp"
+
 	namespaces = 50
+	// PerNode is how many Pods share a node.
+	PerNode = 30
 )
 
 // A Dataset is a collection of objects, numbered from 0.
 type Dataset struct {
 	Shape   Shape
+	Kind    schema.GroupVersionKind
 	Objects int
+	// KeyBytes, unless zero, is the length of every etcd key.
+	KeyBytes int
 }
 
-// StoragePrefix is the etcd prefix above every dataset.
-const StoragePrefix = "/registry"
-
-// Prefix is the dataset's resource prefix.
-func (d Dataset) Prefix() string { return fmt.Sprintf("/%s-%d", d.Shape, d.Objects) }
-
-// Key is the etcd key of object i.
-func (d Dataset) Key(i int) string {
-	return StoragePrefix + d.Prefix() + "/" + Namespace(i) + "/" + Name(i)
+// Resource is what the dataset is served as.
+func (d Dataset) Resource() schema.GroupVersionResource {
+	resource, _ := meta.UnsafeGuessKindToResource(d.Kind)
+	return resource
 }
 
-// Namespace is the namespace of object i.
-func Namespace(i int) string {
-	if i == 0 {
-		return LoneNamespace
+// Path returns the URL path of an object, of a namespace's collection if the name is empty, or of
+// the whole collection if the namespace is too.
+func (d Dataset) Path(object types.NamespacedName) string {
+	path := "/apis/" + d.Kind.GroupVersion().String()
+	if d.Kind.Group == "" {
+		path = "/api/" + d.Kind.Version
 	}
-	return "team-" + newRandom(namespaceStream, i%namespaces).word(6)
-}
-
-// Name is the name of object i.
-func Name(i int) string {
-	w := workloadOf(i)
-	return w.name + "-" + w.hash + "-" + newRandom(nameStream, i).word(3) + strconv.FormatInt(int64(i/workloads+36), 36)
-}
-
-// A workload is what the replicas of one Deployment have in common.
-type workload struct {
-	name, hash string
-	// random yields the same further values for every replica.
-	random
-}
-
-func workloadOf(i int) workload {
-	r := newRandom(workloadStream, i%workloads)
-	return workload{name: r.pick("payment", "search", "checkout", "ledger", "media", "gateway") + "-" + r.word(5), hash: r.word(10), random: r}
-}
-
-const (
-	namespaceStream = iota
-	nameStream
-	workloadStream
-	objectStream
-)
-
-type random struct{ *rand.Rand }
-
-func newRandom(stream uint64, n int) random { return random{rand.New(rand.NewPCG(stream, uint64(n)))} }
-
-func (r random) text(alphabet string, n int) string {
-	out := make([]byte, n)
-	for i := range out {
-		out[i] = alphabet[r.IntN(len(alphabet))]
+	if object.Namespace != "" {
+		path += "/namespaces/" + object.Namespace
 	}
-	return string(out)
+	path += "/" + d.Resource().Resource
+	if object.Name != "" {
+		path += "/" + object.Name
+	}
+	return path
 }
 
-func (r random) word(n int) string            { return r.text("bcdfghjklmnpqrstvwxz2456789", n) }
-func (r random) hex(n int) string             { return r.text("0123456789abcdef", n) }
-func (r random) pick(values ...string) string { return values[r.IntN(len(values))] }
+// EtcdPrefix is the dataset's own part of etcd, as a server's --etcd-prefix.
+func (d Dataset) EtcdPrefix() string { return fmt.Sprintf("/%s-%d", d.Shape, d.Objects) }
 
-func (r random) uid() string {
-	return r.hex(8) + "-" + r.hex(4) + "-4" + r.hex(3) + "-a" + r.hex(3) + "-" + r.hex(12)
+// ResourcePrefix is where under EtcdPrefix a kube-apiserver looks for the objects.
+func (d Dataset) ResourcePrefix() string {
+	if d.Shape == Unstructured {
+		return "/" + d.Kind.Group + "/" + d.Resource().Resource
+	}
+	return "/" + d.Resource().Resource
 }
+
+// Key is the etcd key of an object.
+func (d Dataset) Key(object types.NamespacedName) string {
+	return d.EtcdPrefix() + d.ResourcePrefix() + "/" + object.String()
+}
+
+// inert lists the built-in kinds that are namespaced and cached, and that make a kube-apiserver do
+// nothing but keep them. It would call a webhook, or repair a Service, that it found in etcd.
+var inert = []string{
+	"v1/Pod", "v1/ConfigMap", "v1/Secret", "v1/ServiceAccount", "v1/PersistentVolumeClaim",
+	"apps/v1/Deployment", "apps/v1/ReplicaSet", "apps/v1/StatefulSet", "apps/v1/DaemonSet", "apps/v1/ControllerRevision",
+	"batch/v1/Job", "batch/v1/CronJob", "discovery.k8s.io/v1/EndpointSlice", "networking.k8s.io/v1/NetworkPolicy",
+}
+
+// SuitsKubeAPIServer reports whether the objects may be put under a real kube-apiserver.
+func (d Dataset) SuitsKubeAPIServer() bool {
+	return d.Shape == Unstructured || slices.Contains(inert, d.Kind.GroupVersion().String()+"/"+d.Kind.Kind)
+}
+
+// Node is the number of the node on which object i runs, if the corpus is of Pods.
+func Node(i int) int { return i / PerNode }
+
+// NodeName names a node.
+func NodeName(node int) string { return fmt.Sprintf("worker-%d", node) }

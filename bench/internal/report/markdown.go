@@ -12,6 +12,9 @@ import (
 func (r *Results) Markdown() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "%d objects. %s. %s.\n\n", r.Setup.Objects, r.Setup.Hardware, r.Setup.Versions)
+	if r.Setup.Source != "" {
+		fmt.Fprintf(&b, "The objects are copies of %s.\n\n", r.Setup.Source)
+	}
 	if r.Setup.Quick {
 		b.WriteString("A quick run: the work is smaller than the rows say, and only validity counts.\n\n")
 	}
@@ -78,8 +81,9 @@ func (r *Results) cells(row Row) []string {
 			ratio += " (" + number(s.low) + "–" + number(s.high) + ")"
 		}
 	}
-	if row.Target != 0 && row.Unit == Times {
-		target = fmt.Sprintf("≤ %g×", row.Target)
+	if row.Target != 0 && row.capped() {
+		scale, suffix := row.Unit.scale(row.Target)
+		target = fmt.Sprintf("≤ %g%s", row.Target/scale, suffix)
 	} else if row.Target != 0 {
 		target = fmt.Sprintf("≥ %g", row.Target)
 	}

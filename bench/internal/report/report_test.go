@@ -28,6 +28,11 @@ func TestPercentile(t *testing.T) {
 func TestRatioAndVerdict(t *testing.T) {
 	voided := row("void", Seconds, 1, []float64{9}, nil)
 	voided.Series[Crowsnest] = Series{Values: []float64{1}, Void: "an event was lost"}
+	capped := func(limit float64) Row {
+		r := row("capped", Bytes, limit, nil, []float64{2})
+		r.Ceiling = true
+		return r
+	}
 	for _, tc := range []struct {
 		row     Row
 		ratio   spread
@@ -40,6 +45,8 @@ func TestRatioAndVerdict(t *testing.T) {
 		{row("growing", Times, 2, nil, []float64{3}), spread{}, missed},
 		{row("no target", Seconds, 0, []float64{1}, []float64{1}), spread{1, 1, 1}, unjudged},
 		{row("no peer", Seconds, 2, nil, []float64{1}), spread{}, unjudged},
+		{capped(3), spread{}, met},
+		{capped(1), spread{}, missed},
 		{voided, spread{}, void},
 	} {
 		ratio, _ := tc.row.ratio()

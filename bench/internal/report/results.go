@@ -48,6 +48,8 @@ type Results struct {
 // Setup says where and at which size the figures were taken.
 type Setup struct {
 	Objects int `json:"objects"`
+	// Source, unless empty, is the user's file from which they were made. The targets do not apply to it.
+	Source string `json:"source,omitempty"`
 	// Quick runs shorten the work, so their figures are not judged.
 	Quick    bool   `json:"quick,omitempty"`
 	Hardware string `json:"hardware"`
@@ -63,15 +65,17 @@ type Row struct {
 	Unit    Unit   `json:"unit"`
 	// Order is the row's place in the table.
 	Order int `json:"order"`
-	// Target, unless zero, is the least ratio to stock; for Times, the most that our own figure may be.
-	Target float64              `json:"target,omitempty"`
-	Series map[Contender]Series `json:"series"`
+	// Target, unless zero, is the least ratio to stock.
+	Target float64 `json:"target,omitempty"`
+	// Ceiling makes Target the most that our own figure may be. It is implied by Times.
+	Ceiling bool                 `json:"ceiling,omitempty"`
+	Series  map[Contender]Series `json:"series"`
 }
 
 // A Series holds one figure for each repetition.
 type Series struct {
 	Values []float64 `json:"values,omitempty"`
-	// Detail gives the terms of the last figure, where that is a quotient.
+	// Detail gives the terms of the last figure, where that is a quotient or a sum.
 	Detail string `json:"detail,omitempty"`
 	// Void, unless empty, is why the figures do not count.
 	Void string `json:"void,omitempty"`

@@ -37,6 +37,8 @@ func (r Row) ratio() (spread, bool) {
 	return spread{median: above.median / below.median, low: above.low / below.high, high: above.high / below.low}, true
 }
 
+func (r Row) capped() bool { return r.Ceiling || r.Unit == Times }
+
 type verdict string
 
 const (
@@ -52,7 +54,7 @@ func (r *Results) verdict(row Row) verdict {
 	}
 	figure, known := row.ratio()
 	holds := figure.median >= row.Target
-	if row.Unit == Times {
+	if row.capped() {
 		figure, known = row.Series[Crowsnest].spread()
 		holds = figure.median <= row.Target
 	}
@@ -64,4 +66,10 @@ func (r *Results) verdict(row Row) verdict {
 	default:
 		return missed
 	}
+}
+
+// Median returns the series' figure, if it has one that counts.
+func (s Series) Median() (float64, bool) {
+	figure, ok := s.spread()
+	return figure.median, ok
 }

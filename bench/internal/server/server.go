@@ -5,7 +5,6 @@ package server
 import (
 	"context"
 	"net/http"
-	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -33,8 +32,6 @@ type Config struct {
 	Dataset dataset.Dataset
 	// Wrap receives options that select the stock cacher, and returns those to use.
 	Wrap func(generic.RESTOptions) generic.RESTOptionsGetter
-	// ShareLists skips the deep copy that apiextensions makes of a list before encoding it.
-	ShareLists bool
 	// Relay serves live watches with the least work possible, and not from the storage.
 	Relay bool
 }
@@ -47,7 +44,6 @@ type Server struct {
 	// Codec decodes stored values and responses.
 	Codec runtime.Codec
 
-	root, resource    string
 	requests          request.RequestInfoFactory
 	get, list, update http.Handler
 }
@@ -57,18 +53,18 @@ func New(config Config) (*Server, error) {
 	// Unregistered metrics cost nothing, and real servers pay for them on every event.
 	metrics.Register()
 
-	kind := config.Dataset.Shape.Kind()
+	kind := config.Dataset.Kind
 	resource, singular := meta.UnsafeGuessKindToResource(kind)
-	types, err := typesOf(config)
+	types, err := typesOf(config.Dataset)
 	if err != nil {
 		return nil, err
 	}
-	backend := storagebackend.NewDefaultConfig(dataset.StoragePrefix, types.storage)
+	backend := storagebackend.NewDefaultConfig(config.Dataset.EtcdPrefix(), types.storage)
 	backend.Transport.ServerList = []string{config.Etcd}
 	getter := config.Wrap(generic.RESTOptions{
 		StorageConfig:  backend.ForResource(resource.GroupResource()),
 		Decorator:      genericregistry.StorageWithCacher(),
-		ResourcePrefix: config.Dataset.Prefix(),
+		ResourcePrefix: config.Dataset.ResourcePrefix(),
 	})
 	store := &genericregistry.Store{
 		NewFunc:                   types.new,
@@ -106,30 +102,15 @@ func New(config Config) (*Server, error) {
 	if config.Relay {
 		watcher = &relay{source: store}
 	}
-	root := "/apis/" + kind.GroupVersion().String()
-	if kind.Group == "" {
-		root = "/api/" + kind.Version
-	}
 	return &Server{
 		Store:    store,
 		Getter:   getter,
 		Codec:    types.storage,
-		root:     root,
-		resource: resource.Resource,
 		requests: request.RequestInfoFactory{APIPrefixes: sets.NewString("api", "apis"), GrouplessAPIPrefixes: sets.NewString("api")},
 		get:      handlers.GetResource(store, scope),
 		list:     handlers.ListResource(store, watcher, scope, false, 30*time.Minute),
 		update:   handlers.UpdateResource(store, scope, admission.NewChainHandler()),
 	}, nil
-}
-
-// Path returns the URL path of an object, of a namespace's collection if name is empty, or of the
-// whole collection if both are.
-func (s *Server) Path(namespace, name string) string {
-	if namespace == "" {
-		return s.root + "/" + s.resource
-	}
-	return strings.TrimSuffix(s.root+"/namespaces/"+namespace+"/"+s.resource+"/"+name, "/")
 }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, req *http.Request) {

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/serializer/json"
 	"k8s.io/apimachinery/pkg/runtime/serializer/versioning"
 	"k8s.io/apiserver/pkg/storage"
+	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 )
@@ -31,18 +32,15 @@ type types struct {
 	convertor    runtime.ObjectConvertor
 }
 
-func typesOf(config Config) (types, error) {
-	if config.Dataset.Shape == dataset.Unstructured {
-		return customTypes(config.Dataset.Shape.Kind(), config.ShareLists)
+func typesOf(d dataset.Dataset) (types, error) {
+	if d.Shape == dataset.Unstructured {
+		return customTypes(d.Kind)
 	}
-	return builtinTypes(config.Dataset.Shape.Kind())
+	return builtinTypes(d.Kind), nil
 }
 
-func builtinTypes(kind schema.GroupVersionKind) (types, error) {
-	scheme := runtime.NewScheme()
-	if err := corev1.AddToScheme(scheme); err != nil {
-		return types{}, err
-	}
+func builtinTypes(kind schema.GroupVersionKind) types {
+	scheme := clientgoscheme.Scheme
 	codecs := serializer.NewCodecFactory(scheme,
 		serializer.WithStreamingCollectionEncodingToJSON(), serializer.WithStreamingCollectionEncodingToProtobuf())
 	protobuf, _ := runtime.SerializerInfoForMediaType(codecs.SupportedMediaTypes(), runtime.ContentTypeProtobuf)
@@ -61,7 +59,7 @@ func builtinTypes(kind schema.GroupVersionKind) (types, error) {
 		typer:     scheme,
 		creator:   scheme,
 		convertor: scheme,
-	}, nil
+	}
 }
 
 func builtinAttrs(object runtime.Object) (labels.Set, fields.Set, error) {
@@ -73,7 +71,7 @@ func builtinAttrs(object runtime.Object) (labels.Set, fields.Set, error) {
 }
 
 // customTypes uses the converter of apiextensions for a definition with one version and no schema.
-func customTypes(kind schema.GroupVersionKind, shareLists bool) (types, error) {
+func customTypes(kind schema.GroupVersionKind) (types, error) {
 	factory, err := conversion.NewCRConverterFactory(nil, nil)
 	if err != nil {
 		return types{}, err
@@ -87,9 +85,6 @@ func customTypes(kind schema.GroupVersionKind, shareLists bool) (types, error) {
 		return types{}, err
 	}
 	wire := customSerializer{scheme: runtime.NewScheme(), convertor: copying}
-	if shareLists {
-		wire.convertor = unconverted{copying}
-	}
 	wire.scheme.AddUnversionedTypes(metav1.Unversioned, &metav1.Status{}, &metav1.WatchEvent{})
 	creator, typer := unstructuredscheme.NewUnstructuredCreator(), crdserverscheme.NewUnstructuredObjectTyper()
 	plain := json.NewSerializerWithOptions(json.DefaultMetaFactory, creator, typer, json.SerializerOptions{StreamingCollectionsEncoding: true})
@@ -134,11 +129,4 @@ func (s customSerializer) EncoderForVersion(encoder runtime.Encoder, version run
 
 func (s customSerializer) DecoderToVersion(decoder runtime.Decoder, version runtime.GroupVersioner) runtime.Decoder {
 	return versioning.NewCodec(nil, decoder, runtime.UnsafeObjectConvertor(s.scheme), s.scheme, s.scheme, nil, nil, version, "bench")
-}
-
-// unconverted relies on there being only one version.
-type unconverted struct{ runtime.ObjectConvertor }
-
-func (unconverted) ConvertToVersion(in runtime.Object, _ runtime.GroupVersioner) (runtime.Object, error) {
-	return in, nil
 }

@@ -144,7 +144,7 @@ func sameContent(got, want []runtime.Object) error {
 	}
 	for name, fields := range byName[1] {
 		if !reflect.DeepEqual(byName[0][name], fields) {
-			return fmt.Errorf("%s differs from what etcd holds", name)
+			return fmt.Errorf("%s differs from what was stored", name)
 		}
 	}
 	return nil

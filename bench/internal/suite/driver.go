@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"time"
 
@@ -26,6 +27,9 @@ func Run(ctx context.Context, o Options) error {
 	if len(jobs) == 0 {
 		return errors.New("no row matches the given rows, shapes and contenders")
 	}
+	if err := o.checkFeasible(jobs); err != nil {
+		return err
+	}
 	results, err := o.openResults()
 	if err != nil {
 		return err
@@ -35,12 +39,12 @@ func Run(ctx context.Context, o Options) error {
 		return err
 	}
 	defer func() { _ = logs.Close() }()
-	endpoint, stopEtcd, err := startEtcd(ctx, logs)
+	etcd, stopEtcd, err := startEtcd(ctx, logs)
 	if err != nil {
 		return fmt.Errorf("starting etcd: %w; see %s", err, logs.Name())
 	}
 	defer stopEtcd()
-	outside, err := newOutside(ctx, endpoint)
+	outside, err := newOutside(ctx, etcd.URL, o.Corpus)
 	if err != nil {
 		return err
 	}
@@ -56,7 +60,7 @@ func Run(ctx context.Context, o Options) error {
 	for i, job := range jobs {
 		log.Printf("[%d/%d %s] %s: %s, %s, repetition %d", i+1, len(jobs), time.Since(start).Round(time.Second),
 			sections[job.Section].title, job.Dataset.Shape, job.Contender, job.Repetition+1)
-		job.Etcd = endpoint
+		job.Etcd = etcd
 		figures, err := outside.serve(job, logs)
 		if ctx.Err() != nil {
 			return ctx.Err()
@@ -82,8 +86,30 @@ func Run(ctx context.Context, o Options) error {
 	}
 	log.Printf("Finished in %s", time.Since(start).Round(time.Second))
 	fmt.Print(results.Markdown())
+	if o.Corpus.Source != "" {
+		fmt.Print("\n", savings(results, o.Corpus))
+	}
 	if failures > 0 {
 		return fmt.Errorf("%d of %d contender processes were invalid; see %s", failures, len(jobs), logs.Name())
+	}
+	return nil
+}
+
+// maxStoredBytes bounds the JSON made from a user's file. Stock needs many times as much memory to list it.
+const maxStoredBytes = 250_000_000
+
+// checkFeasible finds, before any work is done, what would make the run fail late.
+func (o Options) checkFeasible(jobs []Job) error {
+	if slices.ContainsFunc(jobs, func(j Job) bool { return j.scenario.whole }) {
+		if _, err := exec.LookPath(o.APIServer); err != nil {
+			return fmt.Errorf("%w; make crowsnest-apiserver builds it", err)
+		}
+	}
+	if o.Corpus.Source == "" {
+		return nil
+	}
+	if size := o.Corpus.MeanBytes(); size*o.Objects > maxStoredBytes {
+		return fmt.Errorf("%d objects of %d bytes are too many to measure: pass -objects %d or fewer", o.Objects, size, maxStoredBytes/size)
 	}
 	return nil
 }
@@ -95,7 +121,7 @@ func (o Options) openResults() (*report.Results, error) {
 			return nil, err
 		}
 	}
-	setup := report.Setup{Objects: o.Objects, Quick: o.Quick, Hardware: hardware(), Versions: versions()}
+	setup := report.Setup{Objects: o.Objects, Source: o.Corpus.Source, Quick: o.Quick, Hardware: hardware(), Versions: versions()}
 	results, err := report.Load(o.Out)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), o.Quick && err == nil && results.Setup.Quick:

@@ -20,9 +20,9 @@ import (
 
 // Outside is the driver as a contender process sees it, through net/rpc.
 type Outside struct {
-	ctx       context.Context
-	etcd      *clientv3.Client
-	generator *dataset.Generator
+	ctx    context.Context
+	etcd   *clientv3.Client
+	corpus *dataset.Corpus
 
 	mu      sync.Mutex // Guards the fields below.
 	stored  map[dataset.Dataset]*stored
@@ -41,13 +41,9 @@ type Figure struct {
 // None stands for the argument or the reply of a method that has none.
 type None bool
 
-func newOutside(ctx context.Context, endpoint string) (*Outside, error) {
-	generator, err := dataset.NewGenerator()
-	if err != nil {
-		return nil, err
-	}
+func newOutside(ctx context.Context, endpoint string, corpus *dataset.Corpus) (*Outside, error) {
 	etcd, err := connect(endpoint)
-	return &Outside{ctx: ctx, etcd: etcd, generator: generator, stored: map[dataset.Dataset]*stored{}}, err
+	return &Outside{ctx: ctx, etcd: etcd, corpus: corpus, stored: map[dataset.Dataset]*stored{}}, err
 }
 
 func connect(endpoint string) (*clientv3.Client, error) {
@@ -127,7 +123,7 @@ func (o *Outside) Record(figure Figure, _ *None) error {
 	o.figures[figure.Row] = figure
 	for _, row := range o.job.rows {
 		if row.ID == figure.Row {
-			log.Printf("    %-17s %s %s", row.ID, row.Unit.Format(figure.Value), figure.Detail)
+			log.Printf("    %-22s %s %s", row.ID, row.Unit.Format(figure.Value), figure.Detail)
 		}
 	}
 	return nil

@@ -17,14 +17,15 @@ const (
 	maxBatch      = 1000
 	maxBatchBytes = 1 << 20
 	writers       = 4
-	otherKey      = dataset.StoragePrefix + "/others/one"
+	otherKey      = "/others/one"
 )
 
 // stored is the driver's copy of what etcd holds of a dataset. A contender asks for one write at a time.
 type stored struct {
 	values [][]byte
 	stamps []check.Stamp
-	bytes  int
+	// bytes is the size of all values, and largest that of one.
+	bytes, largest int
 }
 
 // load puts a dataset in etcd the first time that it is asked for.
@@ -37,7 +38,7 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 	s := &stored{values: make([][]byte, d.Objects), stamps: make([]check.Stamp, d.Objects)}
 	err := parallel(writers, func(writer int) (err error) {
 		for i := writer; i < d.Objects && err == nil; i += writers {
-			s.values[i], err = o.generator.Value(d.Shape, check.Stamp{Index: i})
+			s.values[i], err = o.corpus.Value(d, check.Stamp{Index: i})
 		}
 		return err
 	})
@@ -45,7 +46,7 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 		return nil, err
 	}
 	for _, value := range s.values {
-		s.bytes += len(value)
+		s.bytes, s.largest = s.bytes+len(value), max(s.largest, len(value))
 	}
 	if _, err := o.write(s, Writes{Dataset: d, Indexes: sequence(d.Objects, d.Objects), Batched: true}); err != nil {
 		return nil, err
@@ -54,6 +55,8 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 	o.stored[d] = s
 	return s, nil
 }
+
+func (o *Outside) key(d dataset.Dataset, i int) string { return d.Key(o.corpus.Name(d, i)) }
 
 // Load makes sure that the dataset is in etcd, and returns the size of its values.
 func (o *Outside) Load(d dataset.Dataset, bytes *int) error {
@@ -96,6 +99,23 @@ func (o *Outside) Values(w Writes, values *[][]byte) error {
 	return nil
 }
 
+// Paths returns the URL paths of the objects that w names.
+func (o *Outside) Paths(w Writes, paths *[]string) error {
+	for _, i := range w.Indexes {
+		*paths = append(*paths, w.Dataset.Path(o.corpus.Name(w.Dataset, i)))
+	}
+	return nil
+}
+
+// DeleteAllButLone deletes every object but object 0, in one revision, and returns how many there were.
+func (o *Outside) DeleteAllButLone(d dataset.Dataset, deleted *int) error {
+	response, err := o.etcd.Delete(o.ctx, d.EtcdPrefix()+d.ResourcePrefix()+"/"+dataset.NamespacePrefix, clientv3.WithPrefix())
+	if err == nil {
+		*deleted = int(response.Deleted)
+	}
+	return err
+}
+
 // Write rewrites objects straight in etcd, and returns their stamps in the order of commit.
 func (o *Outside) Write(w Writes, stamps *[]check.Stamp) error {
 	s, err := o.load(w.Dataset)
@@ -108,7 +128,7 @@ func (o *Outside) Write(w Writes, stamps *[]check.Stamp) error {
 func (o *Outside) write(s *stored, w Writes) ([]check.Stamp, error) {
 	size, concurrency, interval := 1, writers, time.Duration(0)
 	if w.Batched {
-		size = min(maxBatch, maxBatchBytes/len(s.values[0]))
+		size = min(maxBatch, max(maxBatchBytes/s.largest, 1))
 	}
 	if w.PerSecond > 0 {
 		concurrency, interval = 1, time.Second/time.Duration(w.PerSecond)
@@ -128,7 +148,7 @@ func (o *Outside) write(s *stored, w Writes) ([]check.Stamp, error) {
 				s.stamps[i] = check.Stamp{Index: i, Written: time.Now().UnixNano()}
 				s.stamps[i].Replace(s.values[i])
 				commits[b].stamps = append(commits[b].stamps, s.stamps[i])
-				puts = append(puts, clientv3.OpPut(w.Dataset.Key(i), string(s.values[i])))
+				puts = append(puts, clientv3.OpPut(o.key(w.Dataset, i), string(s.values[i])))
 			}
 			response, err := o.etcd.Txn(o.ctx).Then(puts...).Commit()
 			if err != nil {
@@ -155,7 +175,7 @@ type Updated struct {
 // Confirm fails unless etcd holds those versions.
 func (o *Outside) Confirm(u Updated, _ *None) error {
 	for _, want := range u.Stamps {
-		response, err := o.etcd.Get(o.ctx, u.Dataset.Key(want.Index))
+		response, err := o.etcd.Get(o.ctx, o.key(u.Dataset, want.Index))
 		if err != nil {
 			return err
 		}
@@ -170,11 +190,17 @@ func (o *Outside) Confirm(u Updated, _ *None) error {
 	return nil
 }
 
-// Churn writes a key of another resource 200 times a second, for the given time.
-func (o *Outside) Churn(duration time.Duration, _ *None) error {
-	ticker := time.NewTicker(time.Second / 200)
+// Churn describes writes to a key of another resource.
+type Churn struct {
+	Duration  time.Duration
+	PerSecond int
+}
+
+// Churn makes them.
+func (o *Outside) Churn(c Churn, _ *None) error {
+	ticker := time.NewTicker(time.Second / time.Duration(c.PerSecond))
 	defer ticker.Stop()
-	for start := time.Now(); time.Since(start) < duration; <-ticker.C {
+	for start := time.Now(); time.Since(start) < c.Duration; <-ticker.C {
 		if _, err := o.etcd.Put(o.ctx, otherKey, "value"); err != nil {
 			return err
 		}

@@ -13,7 +13,10 @@ type Options struct {
 	Rows       *regexp.Regexp
 	Shapes     []dataset.Shape
 	Contenders []report.Contender
+	Corpus     *dataset.Corpus
 	Objects    int
+	// APIServer is the path of crowsnest-apiserver.
+	APIServer string
 	// Repetitions applies to the two caches on Pods. CostlyRepetitions replaces it for costly
 	// steps, for the other shapes and for the other contenders.
 	Repetitions, CostlyRepetitions int
@@ -28,16 +31,18 @@ type Options struct {
 
 // A Job is the work of one contender process.
 type Job struct {
-	Contender         report.Contender
-	Dataset           dataset.Dataset
-	Section, Scenario int
-	Steps             []int
-	Repetition        int
-	Quick             bool
-	Etcd, Profiles    string
+	Contender           report.Contender
+	Dataset             dataset.Dataset
+	Section, Scenario   int
+	Steps               []int
+	Repetition          int
+	Quick               bool
+	Etcd                Etcd
+	APIServer, Profiles string
 
-	// rows stays in the driver.
-	rows []report.Row
+	// These do not pass between processes.
+	scenario scenario
+	rows     []report.Row
 }
 
 // plan lists the jobs in running order. Contenders take turns, and swap places from one repetition
@@ -46,7 +51,11 @@ func (o Options) plan() (jobs []Job) {
 	for i, section := range sections {
 		for j, scenario := range section.scenarios {
 			for _, shape := range scenario.shapes {
-				if !slices.Contains(o.Shapes, shape) {
+				d := o.Corpus.Dataset(shape, o.Objects)
+				if scenario.resize != nil {
+					d = scenario.resize(d)
+				}
+				if !slices.Contains(o.Shapes, shape) || scenario.whole && !d.SuitsKubeAPIServer() {
 					continue
 				}
 				contenders := slices.Clone(o.Contenders)
@@ -54,9 +63,9 @@ func (o Options) plan() (jobs []Job) {
 					for _, contender := range contenders {
 						job := Job{
 							Contender: contender, Section: i, Scenario: j, Repetition: repetition, Quick: o.Quick, Profiles: o.Profiles,
-							Dataset: dataset.Dataset{Shape: shape, Objects: o.Objects * max(scenario.multiple, 1)},
+							Dataset: d, APIServer: o.APIServer, scenario: scenario,
 						}
-						if o.addSteps(&job, scenario.steps); len(job.Steps) > 0 {
+						if o.addSteps(&job); len(job.Steps) > 0 {
 							jobs = append(jobs, job)
 						}
 					}
@@ -68,39 +77,55 @@ func (o Options) plan() (jobs []Job) {
 	return jobs
 }
 
-func (o Options) addSteps(job *Job, steps []step) {
+func (o Options) addSteps(job *Job) {
 	shape := job.Dataset.Shape
-	for i, step := range steps {
-		if job.Repetition >= o.repetitions(step, shape, job.Contender) {
+	var due []int
+	for i, step := range job.scenario.steps {
+		if job.Repetition >= o.repetitions(*job, step) {
 			continue
 		}
+		due = append(due, i)
 		before := len(job.rows)
 		for k, r := range step.rows {
-			if o.Rows.MatchString(r.id) {
-				job.rows = append(job.rows, report.Row{
-					ID: r.id, Title: r.title, Unit: r.unit, Target: r.targets[shape], Shape: string(shape), Section: sections[job.Section].title,
-					Order: place(job.Section, job.Scenario, i, k, slices.Index(dataset.Shapes, shape)),
-				})
+			if !o.Rows.MatchString(r.id) {
+				continue
 			}
+			row := report.Row{
+				ID: r.id, Title: r.title, Unit: r.unit, Shape: string(shape), Section: sections[job.Section].title,
+				Order: place(job.Section, job.Scenario, i, k, slices.Index(dataset.Shapes, shape)),
+			}
+			if o.Corpus.Source == "" {
+				row.Target, row.Ceiling = r.targets[shape], slices.Equal(step.contenders, oursOnly)
+			}
+			job.rows = append(job.rows, row)
 		}
-		if len(job.rows) > before {
+		switch {
+		case len(job.rows) == before:
+		case step.cumulative:
+			job.Steps = slices.Clone(due)
+		default:
 			job.Steps = append(job.Steps, i)
 		}
 	}
 }
 
-func (o Options) repetitions(s step, shape dataset.Shape, contender report.Contender) int {
-	contenders := s.contenders
+// repetitions says how often the job's contender takes a step on the job's dataset.
+func (o Options) repetitions(job Job, s step) int {
+	shape, contender, contenders := job.Dataset.Shape, job.Contender, s.contenders
 	if contenders == nil {
 		contenders = caches
 	}
-	isPod, isCache := slices.Contains(pods, shape), slices.Contains(caches, contender)
+	// A shape is secondary in a scenario that is mainly about Pods.
+	secondary := !slices.Contains(pods, shape) && len(job.scenario.shapes) > 1
+	isCache := slices.Contains(caches, contender)
 	switch {
-	case !slices.Contains(contenders, contender), s.shapes != nil && !slices.Contains(s.shapes, shape), !isPod && !isCache:
+	case !slices.Contains(contenders, contender), s.shapes != nil && !slices.Contains(s.shapes, shape), secondary && !isCache:
 		return 0
-	case !o.Extended && (slices.Contains(s.extended, contender) || shape == dataset.Unstructured && !isCache):
+	case s.needsPods && o.Corpus.Kind != dataset.Pod:
 		return 0
-	case slices.Contains(s.costly, contender), !isPod, !isCache:
+	case !o.Extended && (slices.Contains(s.extended, contender) || shape == dataset.Unstructured && !isCache && !job.scenario.whole):
+		return 0
+	case slices.Contains(s.costly, contender), slices.Contains(job.scenario.costly, contender), secondary, !isCache:
 		return o.CostlyRepetitions
 	default:
 		return o.Repetitions

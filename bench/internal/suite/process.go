@@ -72,15 +72,21 @@ func startChild(ctx context.Context, role string, logs *os.File, args ...string)
 	return cmd, link, cmd.Start()
 }
 
-func startEtcd(ctx context.Context, logs *os.File) (endpoint string, stop func(), err error) {
+// Etcd is the run's one etcd process.
+type Etcd struct {
+	URL string
+	PID int
+}
+
+func startEtcd(ctx context.Context, logs *os.File) (_ Etcd, stop func(), err error) {
 	dir, err := os.MkdirTemp("", "crowsnest-bench-")
 	if err != nil {
-		return "", nil, err
+		return Etcd{}, nil, err
 	}
 	cmd, link, err := startChild(ctx, etcdRole, logs, dir)
 	if err != nil {
 		_ = os.RemoveAll(dir)
-		return "", nil, err
+		return Etcd{}, nil, err
 	}
 	stop = func() {
 		_ = link.Close()
@@ -90,9 +96,9 @@ func startEtcd(ctx context.Context, logs *os.File) (endpoint string, stop func()
 	line, err := bufio.NewReader(link).ReadString('\n')
 	if err != nil {
 		stop()
-		return "", nil, err
+		return Etcd{}, nil, err
 	}
-	return strings.TrimSpace(line), stop, nil
+	return Etcd{URL: strings.TrimSpace(line), PID: cmd.Process.Pid}, stop, nil
 }
 
 func runEtcd(dir string) error {
@@ -103,6 +109,7 @@ func runEtcd(dir string) error {
 	config.InitialCluster = config.InitialClusterFromName(config.Name)
 	config.Dir, config.LogLevel, config.EnableGRPCGateway = dir, "error", false
 	config.UnsafeNoFsync, config.QuotaBackendBytes, config.MaxTxnOps = true, 8<<30, maxBatch
+	config.MaxRequestBytes = 4 << 20                     // An object may be larger as JSON than it was in its cluster.
 	config.WatchProgressNotifyInterval = 5 * time.Second // As kubeadm sets it.
 	etcd, err := embed.StartEtcd(config)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
@@ -34,8 +35,17 @@ func (t *trial) nativeFormat() string {
 	return protobufFormat
 }
 
-func (t *trial) collectionPath() string  { return t.server.Path("", "") }
-func (t *trial) objectPath(i int) string { return t.server.Path(dataset.Namespace(i), dataset.Name(i)) }
+func (t *trial) collectionPath() string { return t.Dataset.Path(types.NamespacedName{}) }
+
+// lonePath is that of the namespace that holds only object 0.
+func (t *trial) lonePath() string {
+	return t.Dataset.Path(types.NamespacedName{Namespace: dataset.LoneNamespace})
+}
+
+func (t *trial) objectPaths(indexes ...int) (paths []string, err error) {
+	err = t.ask("Paths", Writes{Dataset: t.Dataset, Indexes: indexes}, &paths)
+	return paths, err
+}
 
 func (t *trial) request(ctx context.Context, target, format string) *http.Request {
 	path, query, _ := strings.Cut(target, "?")

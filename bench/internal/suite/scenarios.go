@@ -11,10 +11,12 @@ import (
 // cold cache comes first, and the others warm up what they need.
 type scenario struct {
 	shapes []dataset.Shape
-	// multiple, unless zero, multiplies the number of objects.
-	multiple int
-	// shareLists is server.Config.ShareLists.
-	shareLists bool
+	// resize, unless nil, changes the dataset.
+	resize func(dataset.Dataset) dataset.Dataset
+	// whole runs a real kube-apiserver, in place of one store in the contender process.
+	whole bool
+	// costly lists the contenders for which every step is costly.
+	costly []report.Contender
 	// tightBudget sets Crowsnest's memory budget to half of the stored bytes.
 	tightBudget bool
 	steps       []step
@@ -32,6 +34,10 @@ type step struct {
 	costly []report.Contender
 	// extended lists the contenders that take the step only with Options.Extended.
 	extended []report.Contender
+	// cumulative steps measure what the steps before them have left, so they bring those with them.
+	cumulative bool
+	// needsPods leaves the step out if a user's objects are of another kind.
+	needsPods bool
 }
 
 type row struct {
@@ -51,8 +57,10 @@ const flat = 2
 
 var (
 	typed     = []dataset.Shape{dataset.Typed}
+	custom    = []dataset.Shape{dataset.Unstructured}
 	small     = []dataset.Shape{dataset.Small}
 	pods      = []dataset.Shape{dataset.Typed, dataset.Unstructured}
+	noWorse   = targets{dataset.Small: 1}
 	staysFlat = targets{dataset.Typed: flat, dataset.Small: flat}
 
 	stockOnly    = []report.Contender{report.Stock}
@@ -70,6 +78,64 @@ type section struct {
 
 // sections is the whole benchmark, in the order in which it runs and is reported.
 var sections = []section{
+	{"A whole kube-apiserver", []scenario{
+		{shapes: pods, whole: true, costly: stockOnly, steps: []step{
+			{run: kubeHeap, rows: []row{
+				{"kube-heap-rest", "Server's live heap before any read", report.Bytes, nil},
+			}},
+			{run: kubeFirst(jsonList), rows: []row{
+				{"kube-first", "CPU of the first list of all", report.Seconds, target(0.7, 1)},
+			}},
+			{run: kubeRepeated(jsonList, 5), contenders: withLimit, rows: []row{
+				{"kube-lists", "CPU of 5 concurrent lists", report.Seconds, target(15, 40)},
+			}},
+			{run: kubeRepeated(jsonList.plain(), 5), contenders: withLimit, rows: []row{
+				{"kube-lists-plain", "CPU of 5 concurrent lists, no gzip", report.Seconds, nil},
+			}},
+			{run: kubeRepeated(jsonList.paged(), 1), rows: []row{
+				{"kube-pages", "CPU of a list in pages of 500", report.Seconds, target(5, 12)},
+			}},
+			{run: kubeChanged, rows: []row{
+				{"kube-changed", "CPU of a list after 1% of the objects changed", report.Seconds, target(5, 12)},
+			}},
+			{run: kubeFirst(jsonWatchList), rows: []row{
+				{"kube-first-watchlist", "CPU of the first watch-list", report.Seconds, nil},
+			}},
+			{run: kubeRepeated(jsonWatchList, 5), contenders: withLimit, rows: []row{
+				{"kube-watchlists", "CPU of 5 concurrent watch-lists", report.Seconds, target(20, 25)},
+			}},
+			{run: kubeRepeated(jsonWatchList.plain(), 5), contenders: withLimit, rows: []row{
+				{"kube-watchlists-plain", "CPU of 5 concurrent watch-lists, no gzip", report.Seconds, nil},
+			}},
+			{run: kubeRepeated(metadataList, 5), contenders: withLimit, rows: []row{
+				{"kube-metadata", "CPU of 5 concurrent metadata-only lists", report.Seconds, target(15, 40)},
+			}},
+			{run: kubeFirst(protobufList), shapes: typed, rows: []row{
+				{"kube-first-proto", "CPU of the first protobuf list", report.Seconds, nil},
+			}},
+			{run: kubeRepeated(protobufList, 5), shapes: typed, contenders: withLimit, rows: []row{
+				{"kube-proto", "CPU of 5 concurrent protobuf lists", report.Seconds, target(6, 0)},
+			}},
+			{run: kubeRepeated(protobufWatchList, 5), shapes: typed, contenders: withLimit, rows: []row{
+				{"kube-watchlists-proto", "CPU of 5 concurrent protobuf watch-lists", report.Seconds, nil},
+			}},
+			{run: kubeRepeated(tableList.paged(), 1), rows: []row{
+				{"kube-table", "CPU of a Table in pages of 500, as kubectl get asks", report.Seconds, nil},
+			}},
+			{run: kubeByNode, needsPods: true, rows: []row{
+				{"kube-node", "CPU of a list of one node's 30 objects", report.Seconds, nil},
+			}},
+			{run: kubeHeap, cumulative: true, rows: []row{
+				{"kube-heap-read", "Server's live heap after all these reads", report.Bytes, nil},
+			}},
+			{run: kubeAfterIdle, costly: caches, rows: []row{
+				{"kube-idle", "CPU of a list after 45 idle seconds", report.Seconds, target(10, 30)},
+			}},
+			{run: kubePeak, cumulative: true, rows: []row{
+				{"kube-rss", "Server's peak RSS over all of that", report.Bytes, target(1.7, 5)},
+			}},
+		}},
+	}},
 	{"Memory and writes", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
 			{run: afterFill, rows: []row{
@@ -116,11 +182,6 @@ var sections = []section{
 				{"polling-p99", "Consistent list latency, 8 readers that poll: p99", report.Seconds, target(20, 20)},
 			}},
 		}},
-		{shapes: typed, steps: []step{
-			{run: firstList(protobufFormat), costly: caches, rows: []row{
-				{"list-first-proto", "CPU of the first full list, cold, protobuf", report.Seconds, nil},
-			}},
-		}},
 	}},
 	{"Watches", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
@@ -128,14 +189,8 @@ var sections = []section{
 				{"first-json", "CPU of the first watch-list client, cold, JSON", report.Seconds, target(0.5, 0.5)},
 			}},
 			{run: moreClients(jsonFormat), costly: stockOnly, rows: []row{
-				{"sink-json", "CPU of 20 more watch-list clients, JSON, into a sink", report.Seconds, target(40, 40)},
+				{"sink-json", "CPU of 5 more watch-list clients, JSON, into a sink", report.Seconds, target(40, 40)},
 				{"heap-json", "Live heap while JSON watch-lists keep the cache warm", report.Bytes, nil},
-			}},
-			{run: overTLS(jsonFormat, plain, warm), shapes: pods, contenders: withLimit, costly: stockOnly, rows: []row{
-				{"tls-json", "CPU of 5 more watch-list clients, JSON, over TLS", report.Seconds, target(6, 6)},
-			}},
-			{run: overTLS(jsonFormat, gzipped, warm), shapes: pods, contenders: withLimit, costly: caches, rows: []row{
-				{"tls-json-gzip", "CPU of 5 more watch-list clients, JSON, over TLS, gzip", report.Seconds, nil},
 			}},
 			{run: storm, shapes: pods, rows: []row{
 				{"storm-p99", "Commit-to-delivery p99, 1,000 watchers, during a watch-list storm, warm", report.Seconds, target(2, 2)},
@@ -155,40 +210,39 @@ var sections = []section{
 				{"first-proto", "CPU of the first watch-list client, cold, protobuf", report.Seconds, nil},
 			}},
 			{run: moreClients(protobufFormat), costly: stockOnly, rows: []row{
-				{"sink-proto", "CPU of 20 more watch-list clients, protobuf, into a sink", report.Seconds, target(10, 0)},
+				{"sink-proto", "CPU of 5 more watch-list clients, protobuf, into a sink", report.Seconds, target(10, 0)},
 				{"heap-proto", "Live heap while protobuf watch-lists keep the cache warm", report.Bytes, nil},
-			}},
-			{run: overTLS(protobufFormat, plain, warm), contenders: withLimit, rows: []row{
-				{"tls-proto", "CPU of 5 more watch-list clients, protobuf, over TLS", report.Seconds, target(1.7, 0)},
-			}},
-			{run: overTLS(protobufFormat, gzipped, warm), contenders: withLimit, costly: caches, rows: []row{
-				{"tls-proto-gzip", "CPU of 5 more watch-list clients, protobuf, over TLS, gzip", report.Seconds, nil},
 			}},
 			{run: slowWatchers, costly: caches, extended: stockOnly, rows: []row{
 				{"slow-p99", "A healthy watcher's p99 beside a paused and a never-reading one ÷ alone", report.Times, staysFlat},
 			}},
 		}},
 	}},
-	{"Over the wire from a cold cache", []scenario{
-		once(pods, overTLS(jsonFormat, plain, cold), row{"cold-json", "CPU of the first 5 watch-list clients, JSON, over TLS", report.Seconds, nil}),
-		once(pods, overTLS(jsonFormat, gzipped, cold), row{"cold-json-gzip", "CPU of the first 5 watch-list clients, JSON, over TLS, gzip", report.Seconds, nil}),
-		once(typed, overTLS(protobufFormat, plain, cold), row{"cold-proto", "CPU of the first 5 watch-list clients, protobuf, over TLS", report.Seconds, nil}),
-		once(typed, overTLS(protobufFormat, gzipped, cold), row{"cold-proto-gzip", "CPU of the first 5 watch-list clients, protobuf, over TLS, gzip", report.Seconds, nil}),
+	{"A controller in the server's process: a loopback informer on stock, a subscriber on Crowsnest", []scenario{
+		{shapes: pods, costly: caches, steps: []step{{run: inProcess, needsPods: true, rows: []row{
+			{"subscriber-heap", "In-process handler: heap added once synced", report.Bytes, target(10, 10)},
+			{"subscriber-sync", "In-process handler: CPU until synced", report.Seconds, nil},
+			{"subscriber-p50", "In-process handler: latency from commit, p50", report.Seconds, nil},
+			{"subscriber-p99", "In-process handler: latency from commit, p99", report.Seconds, nil},
+		}}}},
 	}},
-	{"Peak memory", []scenario{
-		{shapes: pods, shareLists: true, steps: []step{
-			{run: peakOfLists, costly: caches, rows: []row{
-				{"rss-lists", "Peak RSS during 20 concurrent full lists", report.Bytes, target(1, 1)},
+	{"Load on etcd, and one client's effect on another", []scenario{
+		{shapes: small, costly: caches, steps: []step{
+			{run: idleResources, rows: []row{
+				{"idle", "CPU of server and etcd per second, 1,000 unused resources", report.Seconds, noWorse},
 			}},
 		}},
-		once(pods, peakOfWatchLists, row{"rss-watchlists", "Peak RSS during 50 concurrent watch-lists", report.Bytes, target(1, 1)}),
-	}},
-	{"A controller in the server's process: a loopback informer on stock, a subscriber on Crowsnest", []scenario{
-		once(pods, inProcess,
-			row{"subscriber-heap", "In-process handler: heap added once synced", report.Bytes, target(10, 10)},
-			row{"subscriber-sync", "In-process handler: CPU until synced", report.Seconds, nil},
-			row{"subscriber-p50", "In-process handler: latency from commit, p50", report.Seconds, nil},
-			row{"subscriber-p99", "In-process handler: latency from commit, p99", report.Seconds, nil}),
+		{shapes: small, resize: bulkDataset, steps: []step{
+			{run: bulkDeletion, rows: []row{
+				{"bulk-cpu", "CPU of server and etcd for a deletion of 40,000 keys", report.Seconds, noWorse},
+				{"bulk-wait", "Time from that deletion until the next write is served", report.Seconds, nil},
+			}},
+		}},
+		{shapes: small, steps: []step{
+			{run: heavySelector, rows: []row{
+				{"heavy-selector", "Delay of an event beside another namespace's heavy selector", report.Seconds, noWorse},
+			}},
+		}},
 	}},
 	{"Growth", []scenario{
 		growth(growWatchers,
@@ -203,8 +257,17 @@ var sections = []section{
 			row{"growth-match", "CPU per label list that matches 10, ten times the objects", report.Times, staysFlat},
 			row{"growth-ingest", "CPU per ingested write, ten times the objects", report.Times, staysFlat}),
 	}},
+	{"Ten times the objects in a whole kube-apiserver", []scenario{
+		{shapes: custom, resize: times(10), whole: true, costly: caches, steps: []step{
+			{run: kubeAtScale, contenders: oursOnly, rows: []row{
+				{"scale-rss", "Server's peak RSS, 20 concurrent lists from a cold start", report.Bytes, target(0, 1.5e9)},
+				{"scale-cpu", "CPU of those lists", report.Seconds, nil},
+				{"scale-heap", "Server's live heap after them", report.Bytes, nil},
+			}},
+		}},
+	}},
 	{"A hundred times the objects", []scenario{
-		{shapes: small, multiple: 100, steps: []step{
+		{shapes: small, resize: times(100), steps: []step{
 			{run: huge, costly: caches, extended: stockOnly, rows: []row{
 				{"huge-ready", "Time until ready", report.Seconds, nil},
 				{"huge-heap", "Live heap after the fill", report.Bytes, nil},
@@ -215,9 +278,12 @@ var sections = []section{
 	}},
 }
 
-// once is a scenario of one costly step.
-func once(shapes []dataset.Shape, run func(*trial) error, rows ...row) scenario {
-	return scenario{shapes: shapes, steps: []step{{run: run, costly: caches, rows: rows}}}
+// times multiplies the number of objects.
+func times(n int) func(dataset.Dataset) dataset.Dataset {
+	return func(d dataset.Dataset) dataset.Dataset {
+		d.Objects *= n
+		return d
+	}
 }
 
 // growth is a scenario whose rows compare a cache with itself, so that stock is only context.

@@ -3,6 +3,7 @@ package suite
 import (
 	"context"
 	"errors"
+	"os"
 	"regexp"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
@@ -36,7 +37,7 @@ func growObjects(t *trial) error {
 	if err != nil {
 		return err
 	}
-	if err := t.open(dataset.Dataset{Shape: t.Dataset.Shape, Objects: 10 * t.Dataset.Objects}); err != nil {
+	if err := t.open(times(10)(t.Dataset)); err != nil {
 		return err
 	}
 	many, err := t.costsPerItem(writes)
@@ -100,6 +101,6 @@ func huge(t *trial) error {
 	if err != nil {
 		return err
 	}
-	peak, err := peakRSS()
+	peak, err := peakRSS(os.Getpid())
 	return errors.Join(err, t.record(t.fill.wall, heap, cpu, peak))
 }

@@ -48,21 +48,3 @@ func rewriteFiveTimes(t *trial) error {
 	}
 	return t.recordQuotient(0, report.Bytes, t.addedHeap(), float64(t.storedBytes))
 }
-
-func peakOfLists(t *trial) error { return t.recordPeak(warmth{format: jsonFormat}, 20) }
-
-func peakOfWatchLists(t *trial) error {
-	return t.recordPeak(warmth{watch: true, format: t.nativeFormat()}, 50)
-}
-
-func (t *trial) recordPeak(kind warmth, clients int) error {
-	want, err := t.contents()
-	if err := errors.Join(err, resetPeakRSS()); err != nil {
-		return err
-	}
-	if _, err := t.cpuOfReadAll(kind, t.many(clients), want); err != nil {
-		return err
-	}
-	peak, err := peakRSS()
-	return errors.Join(err, t.record(peak))
-}

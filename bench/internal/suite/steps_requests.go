@@ -60,7 +60,7 @@ func (t *trial) orRoundTrip(call func(int) error) (_ func(int) error, release fu
 	if t.Contender != report.Limit {
 		return call, func() {}, nil
 	}
-	etcd, err := connect(t.Etcd)
+	etcd, err := connect(t.Etcd.URL)
 	return func(int) error {
 		_, err := etcd.Get(context.Background(), otherKey)
 		return err
@@ -72,9 +72,9 @@ func gets(t *trial) error {
 	if err != nil {
 		return err
 	}
-	paths := make([]string, len(stamps))
-	for i := range paths {
-		paths[i] = t.objectPath(i)
+	paths, err := t.objectPaths(sequence(len(stamps), len(stamps))...)
+	if err != nil {
+		return err
 	}
 	call, release, err := t.orRoundTrip(func(n int) error {
 		i := n % len(paths)
@@ -95,12 +95,16 @@ func updates(t *trial) error {
 	if err := t.ask("Values", Writes{Dataset: t.Dataset, Indexes: indexes}, &bodies); err != nil {
 		return err
 	}
+	paths, err := t.objectPaths(indexes...)
+	if err != nil {
+		return err
+	}
 	written := make([]check.Stamp, len(indexes))
 	each, wall, err := t.latencies(nonstop, func(n int) error {
 		i := n % len(indexes)
 		written[i] = check.Stamp{Index: i, Written: time.Now().UnixNano()}
 		written[i].Replace(bodies[i])
-		request := t.request(context.Background(), t.objectPath(i), t.nativeFormat())
+		request := t.request(context.Background(), paths[i], t.nativeFormat())
 		request.Method, request.Body = http.MethodPut, io.NopCloser(bytes.NewReader(bodies[i]))
 		request.Header.Set("Content-Type", t.nativeFormat())
 		r, err := t.fetch(request)
@@ -175,7 +179,7 @@ func consistentLists(between pause) func(*trial) error {
 }
 
 func (t *trial) recordConsistentLists(between pause) error {
-	path := t.server.Path(dataset.LoneNamespace, "")
+	path := t.lonePath()
 	var stamps []check.Stamp
 	list := func(int) error { return t.read(path, jsonFormat, check.TallyOf(stamps...)) }
 	// Each of these lists must show a write that was acknowledged just before it.
@@ -207,7 +211,7 @@ func (t *trial) churn() (stop func() error) {
 	go func() {
 		var err error
 		for err == nil && ctx.Err() == nil {
-			err = t.ask("Churn", 100*time.Millisecond, nil)
+			err = t.ask("Churn", Churn{Duration: 100 * time.Millisecond, PerSecond: 200}, nil)
 		}
 		done <- err
 	}()

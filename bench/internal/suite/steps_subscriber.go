@@ -10,7 +10,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -153,8 +152,7 @@ func (t *trial) inform(ctx context.Context, c *controller, running *sync.WaitGro
 		if err != nil {
 			return nil, err
 		}
-		resource, _ := meta.UnsafeGuessKindToResource(t.Dataset.Shape.Kind())
-		informer = dynamicinformer.NewFilteredDynamicInformer(objects, resource, metav1.NamespaceAll, 0, cache.Indexers{}, nil).Informer()
+		informer = dynamicinformer.NewFilteredDynamicInformer(objects, t.Dataset.Resource(), metav1.NamespaceAll, 0, cache.Indexers{}, nil).Informer()
 	} else {
 		objects, err := kubernetes.NewForConfigAndClient(config, client)
 		if err != nil {

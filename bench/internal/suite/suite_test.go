@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -32,7 +33,7 @@ func TestRowIDsAreUnique(t *testing.T) {
 }
 
 func TestPlanAlternatesAndSparesCostlySteps(t *testing.T) {
-	o := Options{Rows: regexp.MustCompile("^(sink-json|fanout)$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 3, CostlyRepetitions: 1}
+	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^(sink-json|fanout)$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 3, CostlyRepetitions: 1}
 	var got []string
 	for _, job := range o.plan() {
 		text := string(job.Contender)
@@ -48,6 +49,36 @@ func TestPlanAlternatesAndSparesCostlySteps(t *testing.T) {
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestPeakRSSBringsTheReadsBeforeIt(t *testing.T) {
+	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^kube-rss$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 1, CostlyRepetitions: 1}
+	jobs := o.plan()
+	for _, job := range jobs {
+		if len(job.rows) != 1 || len(job.Steps) != len(job.scenario.steps) {
+			t.Errorf("%s takes the steps %v for %d rows, want all for one", job.Contender, job.Steps, len(job.rows))
+		}
+	}
+	if len(jobs) != len(caches) {
+		t.Errorf("got %d jobs, want one for each cache", len(jobs))
+	}
+}
+
+func TestSavingsSayWhatIsGainedAndLost(t *testing.T) {
+	corpus, err := dataset.Builtin()
+	if err != nil {
+		t.Fatal(err)
+	}
+	results := &report.Results{Setup: report.Setup{Objects: 10_000}}
+	for id, values := range map[string][]float64{"heap-fill": {100e6, 30e6}, "kube-rss": {200e6, 250e6}, "heap-updated": {1e6}} {
+		for i, value := range values {
+			results.Set(report.Row{ID: id, Shape: "typed", Unit: report.Bytes}, caches[i], report.Series{Values: []float64{value}})
+		}
+	}
+	want := "\n- saves 70.0 MB of heap in the cache at rest (30.0 MB instead of 100 MB)\n- costs a further 50.0 MB of kube-apiserver's peak"
+	if got := savings(results, corpus); !strings.Contains(got, want) {
+		t.Errorf("got\n%s\nwant it to hold%s", got, want)
 	}
 }
 
@@ -80,33 +111,5 @@ func TestSameContent(t *testing.T) {
 		if sameContent(got, want) == nil {
 			t.Errorf("%s: no error", name)
 		}
-	}
-}
-
-func TestDatasetsSuitTheSuite(t *testing.T) {
-	generator, err := dataset.NewGenerator()
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, shape := range dataset.Shapes {
-		want := check.Stamp{Index: 999_999, Written: 5}
-		value, err := generator.Value(shape, want)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if got, _, _ := check.Cut(value[:min(len(value), stampWithin/2)]); got != want {
-			t.Errorf("%s: the start of the value has the stamp %v, want %v", shape, got, want)
-		}
-		if shape == dataset.Small && len(value) >= 1000 {
-			t.Errorf("a small object takes %d bytes", len(value))
-		}
-	}
-	keys := map[string]bool{}
-	const objects = 20_000
-	for i := range objects {
-		keys[dataset.Dataset{}.Key(i)] = true
-	}
-	if len(keys) != objects {
-		t.Errorf("%d objects have %d keys", objects, len(keys))
 	}
 }

@@ -19,32 +19,35 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/bench/internal/server"
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/localkube"
 )
 
 // A trial is the state of a contender process.
 type trial struct {
 	Job
-	driver   *rpc.Client
-	scenario scenario
+	driver *rpc.Client
+	// subject is the process that is measured.
+	subject subject
 	// step is the one being taken.
 	step step
 	// baseHeap is the live heap before any store existed.
 	baseHeap float64
 
+	// A whole-server scenario has kube, and any other has server.
+	kube        *localkube.Server
 	server      *server.Server
 	storedBytes int
 	fill        cost
 	// warmed says when each kind of request last went over all objects.
 	warmed map[warmth]time.Time
-	// readyMade is what the limit sends. No scenario asks it for two formats.
-	readyMade readyMade
 }
 
 func runContender() error {
-	t := &trial{driver: rpc.NewClient(pipe{lifeline{}, os.Stdout})}
+	t := &trial{subject: self{}, warmed: map[warmth]time.Time{}, driver: rpc.NewClient(pipe{lifeline{}, os.Stdout})}
 	if err := t.ask("Job", None(false), &t.Job); err != nil {
 		return err
 	}
+	t.scenario = sections[t.Section].scenarios[t.Scenario]
 	err := t.run()
 	if err != nil {
 		_ = t.ask("Fail", err.Error(), nil)
@@ -53,22 +56,32 @@ func runContender() error {
 }
 
 func (t *trial) run() error {
-	t.scenario, t.baseHeap = sections[t.Section].scenarios[t.Scenario], liveHeap()
 	t.step = t.scenario.steps[t.Steps[0]]
+	if t.scenario.whole {
+		return t.runWhole()
+	}
+	t.baseHeap = liveHeap()
 	if err := t.open(t.Dataset); err != nil {
 		return fmt.Errorf("opening the store: %w", err)
 	}
-	for _, i := range t.Steps {
-		t.step = t.scenario.steps[i]
-		if err := t.step.run(t); err != nil {
-			return fmt.Errorf("%s: %w", t.step.rows[0].id, err)
-		}
+	if err := t.takeSteps(); err != nil {
+		return err
 	}
 	if !slices.Contains(caches, t.Contender) {
 		return nil
 	}
 	if err := errors.Join(t.checkComplete(), t.checkContent()); err != nil {
 		return fmt.Errorf("checking content: %w", err)
+	}
+	return nil
+}
+
+func (t *trial) takeSteps() error {
+	for _, i := range t.Steps {
+		t.step = t.scenario.steps[i]
+		if err := t.step.run(t); err != nil {
+			return fmt.Errorf("%s: %w", t.step.rows[0].id, err)
+		}
 	}
 	return nil
 }
@@ -83,9 +96,7 @@ func (t *trial) open(d dataset.Dataset) (err error) {
 		return err
 	}
 	t.fill, err = t.measure("fill", func() (err error) {
-		t.server, err = server.New(server.Config{
-			Etcd: t.Etcd, Dataset: d, Wrap: t.wrap, ShareLists: t.scenario.shareLists, Relay: t.Contender == report.Limit,
-		})
+		t.server, err = server.New(server.Config{Etcd: t.Etcd.URL, Dataset: d, Wrap: t.wrap, Relay: t.Contender == report.Limit})
 		for err == nil && t.server.Store.ReadinessCheck() != nil {
 			time.Sleep(2 * time.Millisecond)
 		}
@@ -133,6 +144,12 @@ func (t *trial) recordQuotient(i int, unit report.Unit, above, below float64) er
 	return t.ask("Record", Figure{Row: t.step.rows[i].id, Value: above / below, Detail: unit.Format(above) + " ÷ " + unit.Format(below)}, nil)
 }
 
+// recordWithEtcd records the CPU of the server and of etcd together, divided by n, for the step's row number i.
+func (t *trial) recordWithEtcd(i int, c cost, n float64) error {
+	detail := "server " + report.Seconds.Format(c.cpu/n) + ", etcd " + report.Seconds.Format(c.etcd/n)
+	return t.ask("Record", Figure{Row: t.step.rows[i].id, Value: (c.cpu + c.etcd) / n, Detail: detail}, nil)
+}
+
 // stamps returns the stamp that etcd holds for each object.
 func (t *trial) stamps() (stamps []check.Stamp, err error) {
 	err = t.ask("Stamps", t.Dataset, &stamps)
@@ -152,8 +169,12 @@ func (t *trial) write(w Writes) (stamps []check.Stamp, err error) {
 		return nil, err
 	}
 	last := stamps[len(stamps)-1]
+	paths, err := t.objectPaths(last.Index)
+	if err != nil {
+		return nil, err
+	}
 	for {
-		got, err := t.fetch(t.request(context.Background(), t.objectPath(last.Index)+"?resourceVersion=0", t.nativeFormat()))
+		got, err := t.fetch(t.request(context.Background(), paths[0]+"?resourceVersion=0", t.nativeFormat()))
 		if err != nil || got.Tally == check.TallyOf(last) {
 			return stamps, err
 		}

@@ -16,9 +16,6 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/check"
 )
 
-// stampWithin bounds the part of a frame that is searched for its stamp.
-const stampWithin = 2048
-
 // A watcher is a sink for a watch response. The handler writes each frame in one call.
 type watcher struct {
 	// initial ends the watch at the bookmark that closes the initial events.
@@ -57,17 +54,16 @@ func (w *watcher) Write(p []byte) (int, error) {
 	if len(p) == protobufLengthPrefix {
 		return len(p), nil
 	}
-	start := p[:min(len(p), stampWithin)]
-	if stamp, _, found := check.Cut(start); found {
+	if stamp, _, found := check.Cut(p); found {
 		w.tally.Add(stamp)
 		if w.onEvent != nil {
 			w.onEvent(stamp)
 		}
-	} else if w.initial && check.EndsInitialEvents(start) {
+	} else if w.initial && check.EndsInitialEvents(p) {
 		w.synced = true
 		w.stop()
 	} else {
-		w.other = bytes.Clone(start)
+		w.other = bytes.Clone(p[:min(len(p), 2048)])
 	}
 	return len(p), nil
 }
@@ -100,6 +96,8 @@ type member struct {
 type crowd struct {
 	members []member
 	writes  Writes
+	// before, unless nil, runs when the watchers have started, just before the writes.
+	before func() error
 	// beside, unless nil, runs while the writes are made and delivered, until ctx ends.
 	beside func(ctx context.Context) error
 }
@@ -160,6 +158,11 @@ func (t *trial) deliver(label string, c crowd) (cost, error) {
 	spent, err := t.measure(label, func() error {
 		if c.beside != nil {
 			spawn(func() error { return c.beside(ctx) })
+		}
+		if c.before != nil {
+			if err := c.before(); err != nil {
+				return err
+			}
 		}
 		c.writes.Dataset = t.Dataset
 		if err := t.ask("Write", c.writes, &stamps); err != nil {

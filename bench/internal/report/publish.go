@@ -1,0 +1,35 @@
+package report
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// The generated part of a page lies between these lines.
+const (
+	beginResults = "<!-- begin results: written by make bench-publish -->\n"
+	endResults   = "<!-- end results -->\n"
+)
+
+// Publish puts the tables into a Markdown page, and the chart beside it under the same name.
+func (r *Results) Publish(page string) error {
+	if r.Setup.Quick || r.Setup.Source != "" {
+		return errors.New("only a full run on the built-in objects can be published")
+	}
+	text, err := os.ReadFile(page)
+	if err != nil {
+		return err
+	}
+	before, rest, _ := strings.Cut(string(text), beginResults)
+	_, after, found := strings.Cut(rest, endResults)
+	if !found {
+		return fmt.Errorf("%s lacks the lines %q and %q", page, beginResults, endResults)
+	}
+	if err := os.WriteFile(page, []byte(before+beginResults+"\n"+r.Markdown()+"\n"+endResults+after), 0o644); err != nil {
+		return err
+	}
+	return os.WriteFile(strings.TrimSuffix(page, filepath.Ext(page))+".svg", []byte(r.SVG()), 0o644)
+}

@@ -1,0 +1,27 @@
+package report
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+)
+
+func TestPublishReplacesOnlyTheResults(t *testing.T) {
+	dir := t.TempDir()
+	page := filepath.Join(dir, "page.md")
+	expect.NoError(t, os.WriteFile(page, []byte("before\n"+beginResults+"old\n"+endResults+"after\n"), 0o644))
+	results := Results{Rows: []Row{row("a", Seconds, 1, []float64{2}, []float64{1})}}
+	expect.NoError(t, results.Publish(page))
+	for _, unfit := range []Setup{{Quick: true}, {Source: "a file"}} {
+		if (&Results{Setup: unfit}).Publish(page) == nil {
+			t.Errorf("published %+v", unfit)
+		}
+	}
+	for name, want := range map[string]string{"page.md": "before\n" + beginResults + "\n" + results.Markdown() + "\n" + endResults + "after\n", "page.svg": results.SVG()} {
+		if got, _ := os.ReadFile(filepath.Join(dir, name)); string(got) != want {
+			t.Errorf("%s holds\n%s", name, got)
+		}
+	}
+}

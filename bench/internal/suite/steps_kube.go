@@ -1,0 +1,199 @@
+package suite
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"math/rand/v2"
+	"net/http/httptest"
+	"time"
+
+	"github.com/crowsnest/crowsnest/bench/internal/check"
+	"github.com/crowsnest/crowsnest/bench/internal/client"
+	"github.com/crowsnest/crowsnest/bench/internal/dataset"
+	"github.com/crowsnest/crowsnest/bench/internal/report"
+)
+
+// A reading is a way to get all objects from a kube-apiserver. By default it asks for gzip.
+type reading struct {
+	warmth
+	query  string
+	noGzip bool
+}
+
+var (
+	jsonList          = reading{warmth: warmth{format: jsonFormat}}
+	protobufList      = reading{warmth: warmth{format: protobufFormat}}
+	metadataList      = reading{warmth: warmth{format: jsonFormat + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}}
+	tableList         = reading{warmth: warmth{format: jsonFormat + ";as=Table;g=meta.k8s.io;v=v1"}}
+	jsonWatchList     = reading{warmth: warmth{watch: true, format: jsonFormat}, query: watchListQuery}
+	protobufWatchList = reading{warmth: warmth{watch: true, format: protobufFormat}, query: watchListQuery}
+)
+
+func (r reading) plain() reading {
+	r.noGzip = true
+	return r
+}
+
+func (r reading) paged() reading {
+	r.query = "?limit=500"
+	return r
+}
+
+func (t *trial) kubeServer() client.Server {
+	return client.Server{URL: t.kube.URL, Token: t.kube.Token, Certificate: t.kube.Certificate}
+}
+
+// clients returns n clients that each read all objects once, and expect them as they are now.
+func (t *trial) clients(r reading, n int) (Clients, error) {
+	want, err := t.contents()
+	request := client.Request{Target: t.collectionPath() + r.query, Accept: r.format, Gzip: !r.noGzip, Watch: r.watch}
+	return Clients{Count: n, Server: t.kubeServer(), Requests: []client.Request{request}, Want: []check.Tally{want}}, err
+}
+
+// cpuOfOneRound measures n clients at once, one time.
+func (t *trial) cpuOfOneRound(r reading, n int) (float64, error) {
+	clients, err := t.clients(r, n)
+	if err != nil {
+		return 0, err
+	}
+	defer t.touch(r.warmth)
+	c, err := t.measure("", func() error { return t.ask("Read", clients, nil) })
+	return c.cpu, err
+}
+
+// cpuPerRound repeats the clients' work for a second, or for as long as a profile lasts.
+func (t *trial) cpuPerRound(clients Clients) (float64, error) {
+	duration := time.Second
+	if t.Profiles != "" {
+		duration = t.profileLength()
+	}
+	return t.cpuPerCall("", duration, func(int) error { return t.ask("Read", clients, nil) })
+}
+
+// prime makes one such reading, unless the server has already sent all objects in that form.
+func (t *trial) prime(r reading) error {
+	if _, ok := t.warmed[r.warmth]; ok {
+		return nil
+	}
+	clients, err := t.clients(r, 1)
+	if err != nil {
+		return err
+	}
+	defer t.touch(r.warmth)
+	return t.ask("Read", clients, nil)
+}
+
+func kubeFirst(r reading) func(*trial) error {
+	return func(t *trial) error {
+		cpu, err := t.cpuOfOneRound(r, 1)
+		return errors.Join(err, t.record(cpu))
+	}
+}
+
+func kubeRepeated(r reading, n int) func(*trial) error {
+	return func(t *trial) error {
+		clients, err := t.clients(r, n)
+		if err != nil {
+			return err
+		}
+		if t.Contender == report.Limit {
+			replay, err := t.replay(clients.Requests[0])
+			if err != nil {
+				return err
+			}
+			defer replay.Close()
+			clients.Server.URL = replay.URL
+		} else if err := t.prime(r); err != nil {
+			return err
+		}
+		cpu, err := t.cpuPerRound(clients)
+		return errors.Join(err, t.record(cpu))
+	}
+}
+
+// replay returns a server in this process that does nothing but send the kube-apiserver's response again.
+func (t *trial) replay(request client.Request) (*httptest.Server, error) {
+	certificate, err := tls.X509KeyPair(t.kube.Certificate, t.kube.Key)
+	if err != nil {
+		return nil, err
+	}
+	connection := t.kubeServer().Connect()
+	defer connection.Close()
+	handler, err := connection.Record(context.Background(), request)
+	if err != nil {
+		return nil, err
+	}
+	server := httptest.NewUnstartedServer(handler)
+	server.EnableHTTP2, server.TLS = true, &tls.Config{Certificates: []tls.Certificate{certificate}}
+	server.StartTLS()
+	return server, nil
+}
+
+// kubeChanged leaves the ingestion of the changes out of the measurement.
+func kubeChanged(t *trial) error {
+	if err := t.prime(jsonList); err != nil {
+		return err
+	}
+	changed := rand.New(rand.NewPCG(uint64(t.Repetition), 0)).Perm(t.Dataset.Objects)[:t.Dataset.Objects/100]
+	if err := t.ask("Write", Writes{Dataset: t.Dataset, Indexes: changed}, nil); err != nil {
+		return err
+	}
+	if err := t.settle(); err != nil {
+		return err
+	}
+	return kubeFirst(jsonList)(t)
+}
+
+func kubeAfterIdle(t *trial) error {
+	if err := t.prime(jsonList); err != nil {
+		return err
+	}
+	time.Sleep(t.long(45 * time.Second))
+	return kubeFirst(jsonList)(t)
+}
+
+// kubeByNode lists at resource version 0, as a kubelet does, so that no wait for etcd is part of it.
+func kubeByNode(t *trial) error {
+	stamps, err := t.stamps()
+	if err != nil {
+		return err
+	}
+	clients := Clients{Count: 1, Server: t.kubeServer()}
+	for node := range min(len(stamps)/dataset.PerNode, 100) {
+		target := t.collectionPath() + "?resourceVersion=0&fieldSelector=spec.nodeName%3D" + dataset.NodeName(node)
+		clients.Requests = append(clients.Requests, client.Request{Target: target, Accept: jsonFormat, Gzip: true})
+		clients.Want = append(clients.Want, check.TallyOf(stamps[node*dataset.PerNode:][:dataset.PerNode]...))
+	}
+	if err := t.prime(jsonList); err != nil {
+		return err
+	}
+	if err := t.ask("Read", clients, nil); err != nil {
+		return err
+	}
+	cpu, err := t.cpuPerRound(clients)
+	return errors.Join(err, t.record(cpu/float64(len(clients.Requests))))
+}
+
+func kubeHeap(t *trial) error {
+	heap, err := kubeProcess{Server: t.kube}.liveHeap()
+	if err == nil && t.Profiles != "" {
+		_, err = t.measure("", func() error { return nil })
+	}
+	return errors.Join(err, t.record(heap))
+}
+
+func kubePeak(t *trial) error {
+	peak, err := peakRSS(t.kube.PID)
+	return errors.Join(err, t.record(peak))
+}
+
+func kubeAtScale(t *trial) error {
+	cpu, err := t.cpuOfOneRound(jsonList, t.many(20))
+	if err != nil {
+		return err
+	}
+	peak, err1 := peakRSS(t.kube.PID)
+	heap, err2 := kubeProcess{Server: t.kube}.liveHeap()
+	return errors.Join(err1, err2, t.record(peak, cpu, heap))
+}

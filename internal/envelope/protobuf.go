@@ -1,0 +1,87 @@
+package envelope
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+// A Kubernetes protobuf response is a magic number and a runtime.Unknown, whose field Raw is the list.
+const (
+	magic = "k8s\x00"
+
+	rawField   protowire.Number = 2 // of runtime.Unknown
+	lastField  protowire.Number = 4
+	itemsField protowire.Number = 2 // of a list
+)
+
+type protobufEnvelope struct {
+	// before ends with the tag of Raw, and after follows its value.
+	before, after []byte
+	// listMeta is the value of Raw in an empty list.
+	listMeta []byte
+}
+
+// Protobuf reads the envelope of an empty list in Kubernetes' protobuf encoding.
+func Protobuf(empty []byte) (Envelope, error) {
+	var e protobufEnvelope
+	if len(empty) >= len(magic) && !bytes.HasPrefix(empty, []byte(magic)) {
+		return nil, fmt.Errorf("%w: it lacks the magic number", ErrShape)
+	}
+	for at := len(magic); at < len(empty); {
+		number, value, n := field(empty[at:])
+		switch {
+		case n < 0:
+			return nil, ErrIncomplete
+		case number == rawField:
+			e = protobufEnvelope{before: empty[:at+protowire.SizeTag(rawField)], listMeta: value, after: empty[at+n:]}
+		case number == lastField && e.before != nil:
+			return e, nil
+		}
+		at += n
+	}
+	return nil, ErrIncomplete
+}
+
+func (e protobufEnvelope) Head(size int64) []byte {
+	return slices.Concat(e.before, protowire.AppendVarint(nil, uint64(len(e.listMeta))+uint64(size)), e.listMeta)
+}
+
+func (protobufEnvelope) NeedsSize() bool   { return true }
+func (protobufEnvelope) Separator() string { return "" }
+func (e protobufEnvelope) Tail() []byte    { return e.after }
+
+// Items leaves each item its tag and length.
+func (e protobufEnvelope) Items(list []byte) (items [][]byte, err error) {
+	rest, hasHead := bytes.CutPrefix(list, e.before)
+	raw, n := protowire.ConsumeBytes(rest)
+	raw, hasMeta := bytes.CutPrefix(raw, e.listMeta)
+	if !hasHead || n < 0 || !hasMeta || !bytes.Equal(rest[n:], e.after) {
+		if _, err := Protobuf(list); err != nil {
+			return nil, err
+		}
+		return nil, fmt.Errorf("%w: its envelope depends on its items", ErrShape)
+	}
+	for len(raw) > 0 {
+		number, _, n := field(raw)
+		if n < 0 || number != itemsField {
+			return nil, fmt.Errorf("%w: its items are not field %d", ErrShape, itemsField)
+		}
+		items, raw = append(items, raw[:n]), raw[n:]
+	}
+	return items, nil
+}
+
+// field reads one length-delimited field. n is its whole length, or negative if there is none.
+func field(b []byte) (number protowire.Number, value []byte, n int) {
+	number, kind, tagLength := protowire.ConsumeTag(b)
+	if tagLength < 0 || kind != protowire.BytesType {
+		return 0, nil, -1
+	}
+	if value, n = protowire.ConsumeBytes(b[tagLength:]); n < 0 {
+		return 0, nil, -1
+	}
+	return number, value, tagLength + n
+}

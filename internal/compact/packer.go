@@ -26,9 +26,9 @@ type Packer struct {
 type lane struct {
 	size atomic.Int64 // of the table, so that asking takes no lock
 
-	mu      sync.Mutex // guards the fields below
-	strings interner
-	origins map[reflect.Type]*origin // for the current table
+	mu          sync.Mutex // guards the fields below
+	strings     interner
+	provenances map[reflect.Type]*provenance // for the current table
 }
 
 // NewPacker returns a Packer that allocates nothing more until it is used.
@@ -72,16 +72,16 @@ func (p *Packer) lock() *lane {
 }
 
 // encodeAndUnlock is the part of Pack that needs the table.
-func (l *lane) encodeAndUnlock(e *encoder, owner string, root reflect.Value) *origin {
+func (l *lane) encodeAndUnlock(e *encoder, owner string, root reflect.Value) *provenance {
 	defer l.mu.Unlock()
 	if l.strings.table == nil || l.strings.full() {
 		l.strings.startTable()
-		l.origins = map[reflect.Type]*origin{}
+		l.provenances = map[reflect.Type]*provenance{}
 	}
-	from := l.origins[root.Type()]
+	from := l.provenances[root.Type()]
 	if from == nil {
-		from = &origin{plan: planFor(root.Type().Elem()), table: l.strings.table, local: time.Local}
-		l.origins[root.Type()] = from
+		from = &provenance{plan: planFor(root.Type().Elem()), table: l.strings.table, local: time.Local}
+		l.provenances[root.Type()] = from
 	}
 	e.strings, e.owner, e.local = &l.strings, hashOwner(owner), from.local
 	e.heap += allocSize(from.plan.size)
@@ -104,14 +104,14 @@ func (p *Packer) TableSize() int {
 // Packed is an immutable object in compact form. The zero value unpacks to nil.
 type Packed struct {
 	payload    string
-	from       *origin
+	from       *provenance
 	heap       uint32
 	compressed bool
 }
 
-// origin is what it takes to read a payload. All objects of one type that were
+// provenance is what it takes to read a payload. All objects of one type that were
 // packed against one table share it, which keeps Packed small.
-type origin struct {
+type provenance struct {
 	plan  *plan
 	table *table
 	local *time.Location
@@ -125,7 +125,7 @@ func keep(obj runtime.Object) Packed {
 	if obj == nil {
 		return Packed{}
 	}
-	return Packed{from: &origin{kept: obj}, heap: clampSize(measure(obj))}
+	return Packed{from: &provenance{kept: obj}, heap: clampSize(measure(obj))}
 }
 
 // Unpack returns a new copy of the object, which the caller may modify. It

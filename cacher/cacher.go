@@ -76,8 +76,9 @@ type Cacher struct {
 	settings settings.Settings
 	invalid  error // what is wrong with the options
 
-	pool   etcd3.Pool
-	budget *watchcache.Budget
+	pool    etcd3.Pool
+	budget  *watchcache.Budget
+	sharing *sharing // nil without Install
 	// scans has a token for each fallback scan under way.
 	scans    chan struct{}
 	wasReady atomic.Bool

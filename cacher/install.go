@@ -7,6 +7,8 @@ import (
 
 	"k8s.io/apiserver/pkg/registry/generic"
 	genericapiserver "k8s.io/apiserver/pkg/server"
+
+	"github.com/crowsnest/crowsnest/internal/share"
 )
 
 // Install puts a server on Crowsnest. Call it after the etcd options have been applied to config,
@@ -14,6 +16,9 @@ import (
 //
 // It wraps config.RESTOptionsGetter as [Wrap] does, adds [Cacher.ReadyzCheck] to /readyz, and
 // serves [Cacher.StatusHandler] at [StatusPath], behind the server's authentication and authorization.
+// It also ends the handler chain with a filter that answers lists, and the initial events of watches,
+// from bytes that all clients share. That applies only where it cannot change the answer: a registry
+// that declares its own List or Watch is served as before.
 //
 // Of several servers that delegate to each other, only the outermost runs its handler chain.
 // Install on that one's config, and pass the others' getters to [Cacher.Wrap].
@@ -33,11 +38,17 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	if c.invalid != nil {
 		return nil, c.invalid
 	}
+	if c.settings.SharedBytes {
+		c.sharing = &sharing{cacher: c}
+	}
 	config.RESTOptionsGetter = c.Wrap(config.RESTOptionsGetter)
 	// The configurations of a chain of servers are shallow copies of one, and share this slice.
 	config.ReadyzChecks = append(slices.Clip(config.ReadyzChecks), c.ReadyzCheck())
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
+		if c.sharing != nil {
+			api = share.Filter(api, c.sharing)
+		}
 		return buildChain(c.withStatus(api), config)
 	}
 	return c, nil

@@ -12,6 +12,7 @@ import (
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
@@ -57,6 +58,10 @@ func (s *store) parseList(ctx context.Context, key string, opts storage.ListOpti
 
 // GetList implements storage.Interface.
 func (s *store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	if isBatch, err := share.FillBatch(ctx, list); isBatch {
+		return err
+	}
+	s.cacher.sharing.checkFiltered(ctx)
 	l, err := s.parseList(ctx, key, opts)
 	if err != nil {
 		return err
@@ -89,8 +94,25 @@ func (s *store) listFromCache(ctx context.Context, session *session, l listReque
 	if end.More {
 		session.cache.Keep(snapshot)
 	}
+	stock.RecordListCacheMetrics(s.cacheConfig.Resource, "", len(entries), len(entries))
 
-	loan := session.cache.Borrow(entries)
+	finish := func(items apilist.Items) error { return items.Finish(l.opts, end) }
+	if !l.opts.Recursive || !s.shared.TakeList(ctx, share.List{Entries: entries, Filtered: !l.opts.Predicate.Empty(), Finish: finish}) {
+		if err := s.decodeInto(ctx, session.cache, entries, items); err != nil {
+			return err
+		}
+	}
+	return finish(items)
+}
+
+// decodeInto adds the entries' objects to items.
+func (s *store) decodeInto(ctx context.Context, cache *watchcache.Cache, entries []*watchcache.Entry, items apilist.Items) error {
+	borrow := cache.Borrow
+	if s.shared != nil {
+		// Few lists come this way, and the memory is better spent on shared bytes.
+		borrow = cache.BorrowBriefly
+	}
+	loan := borrow(entries)
 	if len(entries) >= minHeldLoan && endsWithResponse(ctx) {
 		defer func() { context.AfterFunc(ctx, loan.Return) }()
 	} else {
@@ -102,8 +124,7 @@ func (s *store) listFromCache(ctx context.Context, session *session, l listReque
 			return err
 		}
 	}
-	stock.RecordListCacheMetrics(s.cacheConfig.Resource, "", len(entries), len(entries))
-	return items.Finish(l.opts, end)
+	return nil
 }
 
 // minHeldLoan is the size from which a list is worth sharing for as long as it is being sent.

@@ -21,11 +21,11 @@ const (
 	defaultHistoryEvents = 100 * 1024
 )
 
-// Option changes one of the defaults of Wrap or Decorator.
+// Option changes one of the defaults of Install, Wrap or Decorator.
 type Option func(*settings.Settings)
 
-// WithMemoryBudget bounds the bytes spent on history, decoded objects and wire frames, over all
-// resources. The packed objects themselves come on top. The default is a quarter of GOMEMLIMIT,
+// WithMemoryBudget bounds the bytes spent on history, shared bytes, decoded objects and wire frames,
+// over all resources. The packed objects themselves come on top. The default is a quarter of GOMEMLIMIT,
 // or without one an eighth of the container's or machine's memory, from 16 MiB to 2 GiB.
 func WithMemoryBudget(bytes int64) Option {
 	return func(s *settings.Settings) { s.MemoryBudget = bytes }
@@ -54,6 +54,12 @@ func WithAuditInterval(interval time.Duration) Option {
 	return func(s *settings.Settings) { s.AuditInterval = interval }
 }
 
+// WithSharedBytes(false) makes a server that called Install encode each response anew, as it does
+// with Wrap. The default is true.
+func WithSharedBytes(on bool) Option {
+	return func(s *settings.Settings) { s.SharedBytes = on }
+}
+
 // Options are the same settings as command-line flags. Each field is described at its Option.
 type Options struct {
 	// MemoryBudget of zero means the default.
@@ -62,12 +68,13 @@ type Options struct {
 	MaxFallbackScans  int
 	BackfillRevisions int64
 	AuditInterval     time.Duration
+	SharedBytes       bool
 }
 
 // NewOptions returns the defaults.
 func NewOptions() *Options {
 	s := settings.Default()
-	return &Options{MaxWatchers: s.MaxWatchers, MaxFallbackScans: s.MaxFallbackScans, BackfillRevisions: s.BackfillRevisions, AuditInterval: s.AuditInterval}
+	return &Options{MaxWatchers: s.MaxWatchers, MaxFallbackScans: s.MaxFallbackScans, BackfillRevisions: s.BackfillRevisions, AuditInterval: s.AuditInterval, SharedBytes: s.SharedBytes}
 }
 
 const (
@@ -76,16 +83,18 @@ const (
 	maxFallbackScansFlag  = "crowsnest-max-fallback-scans"
 	backfillRevisionsFlag = "crowsnest-backfill-revisions"
 	auditIntervalFlag     = "crowsnest-audit-interval"
+	sharedBytesFlag       = "crowsnest-shared-bytes"
 )
 
 // AddFlags adds the --crowsnest-* flags.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
-	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for history, decoded objects and wire frames over all resources, such as 512Mi. "+
+	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for history, shared bytes, decoded objects and wire frames over all resources, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource. Further ones get 429.")
 	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones get 429.")
 	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. 0 turns this off.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
+	fs.BoolVar(&o.SharedBytes, sharedBytesFlag, o.SharedBytes, "Serve lists and initial events from bytes that all clients share. If false, each response is encoded anew.")
 }
 
 // Validate returns an error, naming the flag, for each bad value.
@@ -108,6 +117,7 @@ func (o *Options) Option() Option {
 		}
 		s.MaxWatchers, s.MaxFallbackScans = fields.MaxWatchers, fields.MaxFallbackScans
 		s.BackfillRevisions, s.AuditInterval = fields.BackfillRevisions, fields.AuditInterval
+		s.SharedBytes = fields.SharedBytes
 	}
 }
 

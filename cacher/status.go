@@ -37,13 +37,14 @@ type Status struct {
 	Resources []ResourceStatus `json:"resources"`
 }
 
-// MemoryStatus is in bytes. Budget bounds History, Decoded and Frames together.
+// MemoryStatus is in bytes. Budget bounds History, Decoded, Frames and Shared together.
 type MemoryStatus struct {
 	Budget  int64 `json:"budget,omitempty"`
 	Entries int64 `json:"entries"`
 	History int64 `json:"history"`
 	Decoded int64 `json:"decoded"`
 	Frames  int64 `json:"frames"`
+	Shared  int64 `json:"shared"`
 }
 
 // ResourceStatus describes one store. A custom resource has one for each version.
@@ -56,6 +57,8 @@ type ResourceStatus struct {
 	// Reduced says what the cache does without on this etcd, and why.
 	Reduced  string `json:"reduced,omitempty"`
 	Rebuilds int64  `json:"rebuilds"`
+	// SharingStopped is set once shared bytes have been found to differ from the encoder's.
+	SharingStopped bool `json:"sharingStopped,omitempty"`
 
 	Revision int64 `json:"revision"`
 	// HistoryFloor is the oldest revision that a watch can resume from without a backfill.
@@ -81,6 +84,7 @@ func (c *Cacher) Status() Status {
 		resource := ResourceStatus{State: StateUncached}
 		if s, cached := r.Storage.(*store); cached {
 			resource = s.status()
+			resource.SharingStopped = s.shared.Distrusted()
 		}
 		resource.Group, resource.Resource = r.name.Group, r.name.Resource
 		status.Resources = append(status.Resources, resource)
@@ -88,6 +92,7 @@ func (c *Cacher) Status() Status {
 		status.Memory.History += resource.Memory.History
 		status.Memory.Decoded += resource.Memory.Decoded
 		status.Memory.Frames += resource.Memory.Frames
+		status.Memory.Shared += resource.Memory.Shared
 	}
 	slices.SortStableFunc(status.Resources, func(a, b ResourceStatus) int {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource))
@@ -116,7 +121,7 @@ func (s *store) status() ResourceStatus {
 		Indexes:         stats.Indexes,
 		Watchers:        stats.Starting + stats.Live + stats.Lagging,
 		LaggingWatchers: stats.Lagging,
-		Memory:          MemoryStatus{Entries: stats.EntryBytes, History: stats.HistoryBytes, Decoded: stats.DecodedBytes, Frames: stats.FrameBytes},
+		Memory:          MemoryStatus{Entries: stats.EntryBytes, History: stats.HistoryBytes, Decoded: stats.DecodedBytes, Frames: stats.FrameBytes, Shared: stats.SharedBytes},
 	}
 	for _, e := range unreadable(session.cache, "", maxStatusKeys) {
 		status.UnreadableKeys = append(status.UnreadableKeys, e.Key())

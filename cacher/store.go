@@ -15,6 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
@@ -29,6 +30,7 @@ type store struct {
 	etcd    *etcd3.Store
 	cacher  *Cacher
 	metrics *telemetry.Resource
+	shared  *share.Resource // nil without sharing
 
 	resourcePrefix string // as the registry gave it
 	cacheConfig    watchcache.Config
@@ -71,6 +73,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			MaxWatchers:      c.settings.MaxWatchers,
 		},
 	}
+	s.shared = c.sharing.resource(r.New(), s.metrics)
 	if indexers != nil {
 		s.declared = *indexers
 	}

@@ -41,6 +41,10 @@ func (s *store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		OnStarted: func() { flowcontrol.WatchInitialized(ctx) },
 	}
 	s.noteRead()
+	s.cacher.sharing.checkFiltered(ctx)
+	if request.Initial && opts.Recursive {
+		request.SendInitial = s.shared.TakeWatch(ctx, !opts.Predicate.Empty())
+	}
 	w, err := s.watch(ctx, key, opts, request)
 	switch {
 	case err == nil:

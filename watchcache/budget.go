@@ -14,15 +14,16 @@ const maxVictims = 8
 // sweepInterval is how often the budget's clock moves.
 const sweepInterval = time.Second
 
-// Budget bounds the memory that caches spend on history and on forms.
+// Budget bounds the memory that caches spend on history and on forms: decoded objects, wire frames
+// and shared bytes. Shared bytes stay for as long as there is room, and the others until they are idle.
 //
 // History may take half; a cache gives some up only while that half is exceeded and it holds
 // more than an equal share. Forms get whatever history leaves.
 //
 // A new form always enters the recent queue, an eighth of the budget, so that the clients who
 // want it at about the same time share it. When it leaves, it is kept if there is room, or if
-// it has been used again and can displace a less useful one. A scan larger than the budget thus
-// passes through the recent queue and leaves the rest alone.
+// it can displace a less useful one. A scan larger than the budget thus passes through the recent
+// queue and leaves alone what is in use.
 //
 // A timer sweeps the budget for as long as it holds forms, so it needs no closing.
 type Budget struct {
@@ -36,7 +37,7 @@ type Budget struct {
 	historyHolders atomic.Int64
 
 	mu           sync.Mutex // guards the fields below
-	recent, kept formQueue
+	recent, kept leaseQueue
 	sweptAt      int64
 	sweeping     bool // a sweep is scheduled
 }
@@ -46,11 +47,11 @@ func NewBudget(limit int64, idle time.Duration) *Budget {
 	return &Budget{limit: limit, idle: idle, start: time.Now()}
 }
 
-func (b *Budget) admit(f *form) {
+func (b *Budget) admit(l *lease) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if f.entry.origin.closed.Load() {
-		f.evict()
+	if l.origin.closed.Load() {
+		l.tenant.Evict()
 		return
 	}
 	if !b.sweeping {
@@ -58,9 +59,9 @@ func (b *Budget) admit(f *form) {
 		b.clock.Store(int64(time.Since(b.start)))
 		time.AfterFunc(sweepInterval, b.sweep)
 	}
-	f.usedAt.Store(b.clock.Load())
-	f.charge(f.size)
-	b.recent.push(f)
+	l.usedAt.Store(b.clock.Load())
+	l.charge(l.size)
+	b.recent.push(l)
 	b.enforce()
 }
 
@@ -68,33 +69,38 @@ func (b *Budget) enforce() {
 	recentLimit := b.limit / 8
 	keptLimit := max(0, b.limit-recentLimit-b.historyBytes.Load())
 	for b.recent.bytes > recentLimit {
-		if f := b.recent.pop(); b.makeRoom(f, keptLimit) {
-			b.kept.push(f)
+		if l := b.recent.pop(); b.makeRoom(l, keptLimit) {
+			b.kept.push(l)
 		} else {
-			drop(f)
+			l.end()
 		}
 	}
 	for b.kept.bytes > keptLimit {
-		drop(b.kept.pop())
+		b.kept.pop().end()
 	}
 }
 
-func (b *Budget) makeRoom(f *form, keptLimit int64) bool {
-	cold := b.clock.Load() - int64(b.idle/3)
-	for tried := 0; b.kept.bytes+f.size > keptLimit; tried++ {
-		if !f.reused.Load() || tried == maxVictims || b.kept.forms.Len() == 0 {
+func (b *Budget) makeRoom(l *lease, keptLimit int64) bool {
+	for tried := 0; b.kept.bytes+l.size > keptLimit; tried++ {
+		if tried == maxVictims || b.kept.leases.Len() == 0 {
 			return false
 		}
-		if victim := b.kept.pop(); victim.reused.Load() && victim.usedAt.Load() > cold {
-			b.kept.push(victim)
+		victim := b.kept.pop()
+		if displaces(l.reused.Load(), victim.reused.Load(), time.Duration(b.clock.Load()-victim.usedAt.Load()), b.idle) {
+			victim.end()
 		} else {
-			drop(victim)
+			b.kept.push(victim)
 		}
 	}
 	return true
 }
 
-// sweep moves the clock on, and now and then drops the idle forms.
+// displaces says whether a newcomer takes the room of a victim that has gone unused for some time.
+func displaces(newcomerReused, victimReused bool, unused, idle time.Duration) bool {
+	return unused > idle || newcomerReused && (!victimReused || unused >= idle/3)
+}
+
+// sweep moves the clock on, and now and then drops the forms that are idle or have gone with their entries.
 func (b *Budget) sweep() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -103,9 +109,9 @@ func (b *Budget) sweep() {
 	b.enforce()
 	if clock-b.sweptAt >= int64(b.idle/4) {
 		b.sweptAt = clock
-		b.dropIf(func(f *form) bool { return clock-f.usedAt.Load() > int64(b.idle) })
+		b.dropIf(func(l *lease) bool { return !l.lasting && clock-l.usedAt.Load() > int64(b.idle) || l.tenant.Gone() })
 	}
-	if b.sweeping = b.recent.forms.Len()+b.kept.forms.Len() > 0; b.sweeping {
+	if b.sweeping = b.recent.leases.Len()+b.kept.leases.Len() > 0; b.sweeping {
 		time.AfterFunc(sweepInterval, b.sweep)
 	}
 }
@@ -115,26 +121,21 @@ func (b *Budget) release(o *origin) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	o.closed.Store(true)
-	if o.decodedBytes.Load()+o.frameBytes.Load() > 0 {
-		b.dropIf(func(f *form) bool { return f.entry.origin == o })
+	if o.decodedBytes.Load()+o.frameBytes.Load()+o.sharedBytes.Load() > 0 {
+		b.dropIf(func(l *lease) bool { return l.origin == o })
 	}
 }
 
-func (b *Budget) dropIf(unwanted func(*form) bool) {
-	for _, q := range []*formQueue{&b.recent, &b.kept} {
-		for range q.forms.Len() {
-			if f := q.pop(); unwanted(f) {
-				drop(f)
+func (b *Budget) dropIf(unwanted func(*lease) bool) {
+	for _, q := range []*leaseQueue{&b.recent, &b.kept} {
+		for range q.leases.Len() {
+			if l := q.pop(); unwanted(l) {
+				l.end()
 			} else {
-				q.push(f)
+				q.push(l)
 			}
 		}
 	}
-}
-
-func drop(f *form) {
-	f.charge(-f.size)
-	f.evict()
 }
 
 // resizeHistory records that one cache's history went from one size to another.
@@ -153,18 +154,18 @@ func (b *Budget) historyExceeds(size int64) bool {
 	return b.historyBytes.Load() > b.limit/2 && size > b.limit/2/max(1, b.historyHolders.Load())
 }
 
-type formQueue struct {
-	forms ringbuffer.Buffer[*form]
-	bytes int64
+type leaseQueue struct {
+	leases ringbuffer.Buffer[*lease]
+	bytes  int64
 }
 
-func (q *formQueue) push(f *form) {
-	q.forms.Push(f)
-	q.bytes += f.size
+func (q *leaseQueue) push(l *lease) {
+	q.leases.Push(l)
+	q.bytes += l.size
 }
 
-func (q *formQueue) pop() *form {
-	f := q.forms.Pop()
-	q.bytes -= f.size
-	return f
+func (q *leaseQueue) pop() *lease {
+	l := q.leases.Pop()
+	q.bytes -= l.size
+	return l
 }

@@ -12,15 +12,17 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/internal/compact"
+	"github.com/crowsnest/crowsnest/internal/ready"
 )
 
-// Entry is one key at one revision. Apart from its forms, it never changes.
+// Entry is one key at one revision. Apart from its forms and its shelf, it never changes.
 type Entry struct {
 	body
 	revision int64
 	// restamped is set if the packed object carries an earlier revision than the entry.
 	restamped bool
 	forms     atomic.Pointer[form]
+	shelf     ready.Shelf
 }
 
 // body is what an entry shares with the one that stands for it in a DELETED event.

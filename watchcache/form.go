@@ -17,7 +17,7 @@ const (
 	// made for each client.
 	maxFrames = 16
 	// formOverhead is roughly what a form costs beside its content.
-	formOverhead = 160
+	formOverhead = 200
 	// decodedForm stands in for an encoding's identifier.
 	decodedForm runtime.Identifier = ""
 )
@@ -30,8 +30,8 @@ type origin struct {
 	// activity is signalled when the figures below change, so that the cache reports them.
 	activity activity
 
-	decodedBytes, frameBytes atomic.Int64
-	closed                   atomic.Bool
+	decodedBytes, frameBytes, sharedBytes atomic.Int64
+	closed                                atomic.Bool
 
 	mu sync.Mutex // serializes changes to the entries' lists of forms; reading them takes no lock
 }
@@ -39,6 +39,7 @@ type origin struct {
 // form is an entry's decoded object, or its bytes on the wire in one encoding. The first client
 // to ask makes it, while any others wait. It stays on the entry's list until the budget evicts it.
 type form struct {
+	lease
 	entry *Entry
 	id    runtime.Identifier
 	next  atomic.Pointer[form]
@@ -46,10 +47,7 @@ type form struct {
 	once   sync.Once
 	object runtime.Object
 	frame  []byte // nil if encoding failed
-	size   int64
 
-	usedAt atomic.Int64 // by the budget's clock
-	reused atomic.Bool
 	// An evicted object stays listed while lists hold it, since its memory is in use either way.
 	borrowers atomic.Int32
 	evicted   atomic.Bool
@@ -67,7 +65,7 @@ func (e *Entry) find(id runtime.Identifier) (f *form, passed int) {
 func (e *Entry) claim(id runtime.Identifier) *form {
 	f, _ := e.find(id)
 	if f != nil {
-		f.touch()
+		f.Touch()
 		return f
 	}
 	if isTable(id) {
@@ -77,7 +75,7 @@ func (e *Entry) claim(id runtime.Identifier) *form {
 	defer e.origin.mu.Unlock()
 	f, others := e.find(id)
 	if f == nil && (others < maxFrames || id == decodedForm) {
-		f = &form{entry: e, id: id}
+		f = &form{lease: lease{origin: e.origin}, entry: e, id: id}
 		f.next.Store(e.forms.Load())
 		e.forms.Store(f)
 	}
@@ -89,19 +87,9 @@ func (e *Entry) claim(id runtime.Identifier) *form {
 // only if it gets to encode the first event itself.
 func isTable(id runtime.Identifier) bool { return strings.Contains(string(id), "Kind=Table") }
 
-// touch avoids stores that change nothing, as many cores may be reading the form.
-func (f *form) touch() {
-	if now := f.entry.origin.budget.clock.Load(); f.usedAt.Load() != now {
-		f.usedAt.Store(now)
-	}
-	if !f.reused.Load() {
-		f.reused.Store(true)
-	}
-}
-
 func (f *form) unlist() {
-	f.entry.origin.mu.Lock()
-	defer f.entry.origin.mu.Unlock()
+	f.origin.mu.Lock()
+	defer f.origin.mu.Unlock()
 	for link := &f.entry.forms; link.Load() != nil; link = &link.Load().next {
 		if link.Load() == f {
 			link.Store(f.next.Load())
@@ -110,29 +98,26 @@ func (f *form) unlist() {
 	}
 }
 
-func (f *form) evict() {
+// Evict implements ready.Tenant.
+func (f *form) Evict() {
 	f.evicted.Store(true)
 	if f.borrowers.Load() == 0 {
 		f.unlist()
 	}
 }
 
-// charge adds to the bytes that the form's cache reports.
-func (f *form) charge(size int64) {
-	if f.id == decodedForm {
-		f.entry.origin.decodedBytes.Add(size)
-	} else {
-		f.entry.origin.frameBytes.Add(size)
-	}
-	f.entry.origin.activity.signal()
-}
+// Gone implements ready.Tenant.
+func (f *form) Gone() bool { return false }
 
-// decode makes the decoded form, unless that has been done.
-func (f *form) decode() {
+// decode makes the decoded form, unless that has been done. Without keep, it goes with its last borrower.
+func (f *form) decode(keep bool) {
 	f.once.Do(func() {
 		f.object = f.entry.Object()
-		f.size = int64(formOverhead + f.entry.packed.UnpackedSize())
-		f.entry.origin.budget.admit(f)
+		if keep {
+			f.start(f, &f.origin.decodedBytes, formOverhead+f.entry.packed.UnpackedSize())
+		} else {
+			f.Evict()
+		}
 	})
 }
 
@@ -177,8 +162,7 @@ func (f *form) encode(render func(io.Writer) error) error {
 		return err
 	}
 	if f.frame = buf.Bytes(); f.frame != nil {
-		f.size = int64(formOverhead + cap(f.frame))
-		f.entry.origin.budget.admit(f)
+		f.start(f, &f.origin.frameBytes, formOverhead+cap(f.frame))
 	}
 	return nil
 }

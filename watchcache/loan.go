@@ -16,11 +16,17 @@ const decodesPerWorker = 32
 // objects even if the budget has no room for them, so concurrent lists hold one copy at most.
 type Loan struct {
 	forms []*form
+	keep  bool
 }
 
 // Borrow returns the entries' decoded objects, making the missing ones on all cores.
-func (c *Cache) Borrow(entries []*Entry) Loan {
-	loan := Loan{forms: make([]*form, len(entries))}
+func (c *Cache) Borrow(entries []*Entry) Loan { return c.borrow(entries, true) }
+
+// BorrowBriefly is Borrow, except that the objects it makes are dropped when their last loan ends.
+func (c *Cache) BorrowBriefly(entries []*Entry) Loan { return c.borrow(entries, false) }
+
+func (c *Cache) borrow(entries []*Entry, keep bool) Loan {
+	loan := Loan{forms: make([]*form, len(entries)), keep: keep}
 	var missing []*form
 	for i, e := range entries {
 		f := e.claim(decodedForm)
@@ -31,7 +37,7 @@ func (c *Cache) Borrow(entries []*Entry) Loan {
 		loan.forms[i] = f
 	}
 	workers := min(goruntime.GOMAXPROCS(0), len(missing)/decodesPerWorker)
-	parallel.For(len(missing), workers, func(i int) { missing[i].decode() })
+	parallel.For(len(missing), workers, func(i int) { missing[i].decode(keep) })
 	c.origin.metrics.DecodedMisses.Add(float64(len(missing)))
 	c.origin.metrics.DecodedHits.Add(float64(len(entries) - len(missing)))
 	return loan
@@ -42,7 +48,7 @@ func (l Loan) Objects() iter.Seq[runtime.Object] {
 	return func(yield func(runtime.Object) bool) {
 		for _, f := range l.forms {
 			// Another list may have claimed the form, and not got to it yet.
-			f.decode()
+			f.decode(l.keep)
 			if !yield(f.object) {
 				return
 			}

@@ -8,6 +8,7 @@ type Stats struct {
 	Entries, Unreadable, Indexes, HistoryEvents        int
 	Starting, Live, Lagging                            int // watchers
 	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes int64
+	SharedBytes                                        int64
 }
 
 // Stats returns the cache's present figures.
@@ -21,12 +22,13 @@ func (c *Cache) Stats() Stats {
 		Indexes:       len(s.indexes),
 		HistoryEvents: history.events,
 		Starting:      watchers[starting],
-		Live:          watchers[live] + watchers[selfServed],
+		Live:          watchers[live],
 		Lagging:       watchers[lagging],
 		EntryBytes:    s.entryBytes + int64(c.packer.TableSize()),
 		HistoryBytes:  history.bytes,
 		DecodedBytes:  c.origin.decodedBytes.Load(),
 		FrameBytes:    c.origin.frameBytes.Load(),
+		SharedBytes:   c.origin.sharedBytes.Load(),
 	}
 }
 
@@ -40,6 +42,7 @@ func (c *Cache) report(was, is Stats) {
 	m.HistoryBytes.Add(float64(is.HistoryBytes - was.HistoryBytes))
 	m.DecodedBytes.Add(float64(is.DecodedBytes - was.DecodedBytes))
 	m.FrameBytes.Add(float64(is.FrameBytes - was.FrameBytes))
+	m.SharedBytes.Add(float64(is.SharedBytes - was.SharedBytes))
 	m.Unreadable.Add(float64(is.Unreadable - was.Unreadable))
 	m.Starting.Add(float64(is.Starting - was.Starting))
 	m.Live.Add(float64(is.Live - was.Live))

@@ -70,9 +70,9 @@ func TestAnIdleCacheDoesNoUpkeep(t *testing.T) {
 			t.Fatalf("it went to sleep too soon: %+v", stats)
 		}
 		// Each round replaces this count.
-		before := f.dispatcher.initializing.Load()
+		before := f.dispatcher.streaming.Load()
 		time.Sleep(time.Hour)
-		if f.dispatcher.initializing.Load() != before {
+		if f.dispatcher.streaming.Load() != before {
 			t.Error("there was a round of upkeep")
 		}
 	})

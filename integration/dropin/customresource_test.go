@@ -79,13 +79,17 @@ spec:
 // crateServer is apiextensions-apiserver on Crowsnest.
 type crateServer struct {
 	*server
-	cache   *cacher.Cacher // of the custom resources
+	cache   *cacher.Cacher
 	proxy   *testenv.Proxy
 	webhook *webhook
 }
 
 func startCrateServer(t *testing.T) *crateServer {
-	s := &crateServer{proxy: testenv.StartProxy(t, testenv.StartEtcd(t).Members[0]), webhook: startWebhook(t)}
+	return startCrateServerOn(t, testenv.StartProxy(t, testenv.StartEtcd(t).Members[0]), startWebhook(t))
+}
+
+func startCrateServerOn(t *testing.T, proxy *testenv.Proxy, webhook *webhook, opts ...cacher.Option) *crateServer {
+	s := &crateServer{proxy: proxy, webhook: webhook}
 	o := apiextensions.NewCustomResourceDefinitionsServerOptions(io.Discard, io.Discard)
 	withoutCluster(t, o.RecommendedOptions, s.proxy.Endpoint())
 	expect.NoError(t, o.Complete())
@@ -95,12 +99,10 @@ func startCrateServer(t *testing.T) *crateServer {
 	// It holds only the informer that finds webhooks behind Services.
 	config.GenericConfig.SharedInformerFactory = nil
 
-	config.GenericConfig.RESTOptionsGetter = cacher.Wrap(config.GenericConfig.RESTOptionsGetter)
-	config.ExtraConfig.CRDRESTOptionsGetter = cacher.Wrap(config.ExtraConfig.CRDRESTOptionsGetter,
-		func(s *settings.Settings) { s.FormIdle = 200 * time.Millisecond })
-
-	s.cache, err = cacher.Of(config.ExtraConfig.CRDRESTOptionsGetter)
+	s.cache, err = cacher.Install(&config.GenericConfig.Config, append(opts, func(s *settings.Settings) { s.FormIdle = 200 * time.Millisecond })...)
 	expect.NoError(t, err)
+	config.ExtraConfig.CRDRESTOptionsGetter = s.cache.Wrap(config.ExtraConfig.CRDRESTOptionsGetter)
+
 	extensions, err := config.Complete().New(genericapiserver.NewEmptyDelegate())
 	expect.NoError(t, err)
 	s.server = run(t, extensions.GenericAPIServer)
@@ -160,7 +162,7 @@ func TestCustomResources(t *testing.T) {
 func (s *crateServer) expectStores(t *testing.T, n int) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
-		stores := s.cache.Status().Resources
+		stores := slices.DeleteFunc(s.cache.Status().Resources, func(r cacher.ResourceStatus) bool { return r.Group != crateGroup })
 		if len(stores) != n || slices.ContainsFunc(stores, func(r cacher.ResourceStatus) bool { return r.State != cacher.StateReady }) {
 			return fmt.Errorf("want %d ready stores, got %+v", n, stores)
 		}
@@ -241,8 +243,9 @@ func (s *crateServer) testSelectableFields(t *testing.T) {
 func (s *crateServer) testDroppedForms(t *testing.T) {
 	read := func() (texts []string) {
 		for _, path := range []string{cratesV1, cratesV2} {
-			texts = append(texts, s.must(t, get(path)).Body, s.must(t, get(path+"/one")).Body)
-			w := s.watch(t, get(path+"?watch=true"))
+			// Neither an indented list nor a websocket is served from shared bytes.
+			texts = append(texts, s.must(t, get(path+"?pretty=true")).Body, s.must(t, get(path+"/one")).Body)
+			w := s.watch(t, request{path: path + "?watch=true", accept: "application/json", websocket: true})
 			for _, e := range w.expect(t, "ADDED one", "ADDED two") {
 				texts = append(texts, e.Text)
 			}

@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
-var libraryFrame = regexp.MustCompile(`crowsnest/(cacher|watchcache|etcd3)\.`)
+var libraryFrame = regexp.MustCompile(`crowsnest/(cacher|watchcache|etcd3|internal/share|internal/ready)\.`)
 
 // libraryGoroutines returns the stacks that run in the library or were started by it.
 func libraryGoroutines() (stacks []string) {

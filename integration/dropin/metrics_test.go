@@ -138,7 +138,7 @@ func TestOwnSeries(t *testing.T) {
 	beforeFill := etcd.WriteElsewhere(1)
 	etcd.WriteElsewhere(1)
 	const budget = 64 << 20
-	s := startPods(t, crowsnest, proxy.Transport(), func(s *podSetup) {
+	s := startPods(t, wrapOnly, proxy.Transport(), func(s *podSetup) {
 		s.cache = []cacher.Option{cacher.WithMemoryBudget(budget), cacher.WithMaxWatchers(3), func(s *settings.Settings) {
 			s.FormIdle = time.Hour
 		}}

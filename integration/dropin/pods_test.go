@@ -59,6 +59,8 @@ type backend string
 const (
 	stock     backend = "stock"
 	crowsnest backend = "crowsnest"
+	// wrapOnly is Crowsnest's storage without the rest of Install.
+	wrapOnly backend = "wrap"
 )
 
 // podSetup is the part of a Pod server that tests vary.
@@ -66,11 +68,20 @@ type podSetup struct {
 	etcd   *options.EtcdOptions
 	config *genericapiserver.Config
 	cache  []cacher.Option
+	// scheme converts for clients. Storage has its own.
+	scheme *runtime.Scheme
+	// serializer, if set, replaces the usual one.
+	serializer runtime.NegotiatedSerializer
+	// registry makes what is served of the store.
+	registry func(*registry.Store) rest.Storage
+	// installed may change the configuration after Crowsnest has.
+	installed func(*genericapiserver.Config)
 }
 
 // podServer serves upstream's example Pod, which unlike most test types has a protobuf form.
 type podServer struct {
 	*server
+	cache *cacher.Cacher // with the backend crowsnest
 	// age is what the Age cell of every table shows.
 	age atomic.Int64
 }
@@ -81,8 +92,11 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	scheme := podScheme()
 	codecs := serializer.NewCodecFactory(scheme)
 	setup := podSetup{
-		etcd:   options.NewEtcdOptions(storagebackend.NewDefaultConfig("/registry", repeatable{testenv.ProtobufCodec})),
-		config: genericapiserver.NewConfig(codecs),
+		etcd:      options.NewEtcdOptions(storagebackend.NewDefaultConfig("/registry", repeatable{testenv.ProtobufCodec})),
+		config:    genericapiserver.NewConfig(codecs),
+		scheme:    scheme,
+		registry:  func(store *registry.Store) rest.Storage { return store },
+		installed: func(*genericapiserver.Config) {},
 	}
 	config := setup.config
 	setup.etcd.StorageConfig.Transport = etcd
@@ -100,13 +114,19 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	listenOnLoopback(t, serving)
 	expect.NoError(t, serving.ApplyToConfig(config))
 	expect.NoError(t, setup.etcd.ApplyTo(config))
-	if b == crowsnest {
+	s, strategy := &podServer{}, podStrategy{scheme, names.SimpleNameGenerator}
+	switch b {
+	case crowsnest:
+		var err error
+		s.cache, err = cacher.Install(config, setup.cache...)
+		expect.NoError(t, err)
+	case wrapOnly:
 		config.RESTOptionsGetter = cacher.Wrap(config.RESTOptionsGetter, setup.cache...)
 	}
+	setup.installed(config)
 	apiServer, err := config.Complete(nil).New("pods", genericapiserver.NewEmptyDelegate())
 	expect.NoError(t, err)
 
-	s, strategy := &podServer{}, podStrategy{scheme, names.SimpleNameGenerator}
 	store := &registry.Store{
 		NewFunc:                   testenv.NewPod,
 		NewListFunc:               testenv.NewPodList,
@@ -123,7 +143,10 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	}
 	expect.NoError(t, store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: config.RESTOptionsGetter, AttrFunc: testenv.PodAttrs}))
 	group := genericapiserver.NewDefaultAPIGroupInfo(example.GroupName, scheme, metav1.ParameterCodec, codecs)
-	group.VersionedResourcesStorageMap["v1"] = map[string]rest.Storage{"pods": store}
+	if setup.serializer != nil {
+		group.NegotiatedSerializer = setup.serializer
+	}
+	group.VersionedResourcesStorageMap["v1"] = map[string]rest.Storage{"pods": setup.registry(store)}
 	expect.NoError(t, apiServer.InstallAPIGroup(&group))
 	s.server = run(t, apiServer)
 	return s

@@ -35,7 +35,8 @@ func startSampleServer(t *testing.T) (*server, *cacher.Cacher) {
 	config, err := o.Config()
 	expect.NoError(t, err)
 
-	config.GenericConfig.RESTOptionsGetter = cacher.Wrap(config.GenericConfig.RESTOptionsGetter)
+	cache, err := cacher.Install(&config.GenericConfig.Config)
+	expect.NoError(t, err)
 
 	wardle, err := config.Complete().New()
 	expect.NoError(t, err)
@@ -43,8 +44,6 @@ func startSampleServer(t *testing.T) (*server, *cacher.Cacher) {
 		o.SharedInformerFactory.Start(ctx.Done())
 		return nil
 	})
-	cache, err := cacher.Of(config.GenericConfig.RESTOptionsGetter)
-	expect.NoError(t, err)
 	return run(t, wardle.GenericAPIServer), cache
 }
 
@@ -98,6 +97,13 @@ func TestSampleAPIServer(t *testing.T) {
 		}
 		return err
 	})
+
+	// The sample's registries embed the generic store, which is all that sharing needs.
+	listed, err := alpha.Flunders("a").List(ctx, metav1.ListOptions{})
+	expect.NoError(t, err)
+	if len(listed.Items) != 2 || cache.Status().Memory.Shared == 0 {
+		t.Errorf("listed %d flunders, and the cache holds %+v", len(listed.Items), cache.Status().Memory)
+	}
 
 	// Flunders have a store for each version. Each informer's watch is on one of ours.
 	testenv.Eventually(t, func() error {

@@ -26,7 +26,7 @@ type server struct {
 	stop func()
 }
 
-// run serves until the test ends, and returns once the server reports ready.
+// run serves until the test ends, and returns once the server reports ready, caches apart.
 func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
 	t.Helper()
 	config := rest.CopyConfig(generic.LoopbackClientConfig)
@@ -49,7 +49,7 @@ func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
 		}
 	})}
 	t.Cleanup(s.stop)
-	s.await(t, "/readyz")
+	s.await(t, "/readyz?exclude=crowsnest-caches")
 	return s
 }
 

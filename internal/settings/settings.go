@@ -24,6 +24,7 @@ type Settings struct {
 	MaxFallbackScans  int
 	BackfillRevisions int64
 	AuditInterval     time.Duration
+	SharedBytes       bool
 
 	// HistoryWindow and HistoryMaxEvents, unless zero, replace the storage configuration's
 	// values, free of its lower bounds.
@@ -33,6 +34,8 @@ type Settings struct {
 	HistoryMinEvents int
 	// BackfillWindow is how long after the fill clients of the server before may still turn up.
 	BackfillWindow time.Duration
+	// CheckSharedEvery is how many objects are sent from shared bytes for each that is encoded again and compared.
+	CheckSharedEvery int
 	// FormIdle is how long an unused decoded object or wire frame is kept.
 	FormIdle time.Duration
 	// BookmarkInterval is the time between a watcher's periodic bookmarks.
@@ -57,6 +60,8 @@ func Default() Settings {
 		MaxFallbackScans:  4,
 		BackfillRevisions: 65_536,
 		AuditInterval:     5 * time.Minute,
+		SharedBytes:       true,
+		CheckSharedEvery:  5000,
 		HistoryMinEvents:  100,
 		BackfillWindow:    5 * time.Minute,
 		FormIdle:          30 * time.Second,

@@ -13,24 +13,27 @@ import (
 const namespace = "crowsnest"
 
 var (
-	memoryBytes  = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded or frames.", "kind")
-	watchers     = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
-	unreadable   = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
-	ready        = gauge("ready", "Caches of the resource that are filled and serving.")
-	formLookups  = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
-	rebuilds     = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
-	backfills    = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
-	refusals     = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
-	etcdFallback = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+	memoryBytes      = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames or shared.", "kind")
+	watchers         = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
+	unreadable       = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
+	ready            = gauge("ready", "Caches of the resource that are filled and serving.")
+	formLookups      = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
+	rebuilds         = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
+	backfills        = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
+	refusals         = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
+	etcdFallback     = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+	sharedReads      = counter("shared_reads_total", "HTTP lists and watches with initial events from the cache, by outcome: shared, or why not.", "outcome")
+	sharedObjects    = counter("shared_objects_total", "Objects that were sent from shared bytes, encoded to make them, or checked against them.", "action")
+	sharedMismatches = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
 
 	// BudgetBytes is the sum of the memory budgets in use.
 	BudgetBytes = metrics.NewGauge(&metrics.GaugeOpts{
 		Namespace: namespace, Name: "memory_budget_bytes", StabilityLevel: metrics.ALPHA,
-		Help: "The limit on history, decoded objects and frames together.",
+		Help: "The limit on history, decoded objects, frames and shared bytes together.",
 	})
 
 	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready}
-	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback}
+	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches}
 )
 
 func gauge(name, help string, labels ...string) *metrics.GaugeVec {
@@ -80,6 +83,7 @@ type Resource struct {
 	schema.GroupResource
 
 	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes metrics.GaugeMetric
+	SharedBytes                                        metrics.GaugeMetric
 	Starting, Live, Lagging, Unreadable, Ready         metrics.GaugeMetric
 	DecodedHits, DecodedMisses, FrameHits, FrameMisses metrics.CounterMetric
 	FallbackScans                                      metrics.CounterMetric
@@ -96,16 +100,18 @@ func Acquire(gr schema.GroupResource) *Resource {
 	defer users.Unlock()
 	users.count[gr]++
 	g, r := gr.Group, gr.Resource
-	// Rebuilds are rare, and increase() misses the first one of a series that starts at 1.
+	// Rebuilds and mismatches are rare, and increase() misses the first one of a series that starts at 1.
 	for _, cause := range []RebuildCause{Restored, Compacted, OutOfOrder, Diverged, OtherCause} {
 		rebuilds.WithLabelValues(g, r, string(cause))
 	}
+	sharedMismatches.WithLabelValues(g, r)
 	return &Resource{
 		GroupResource: gr,
 		EntryBytes:    memoryBytes.WithLabelValues(g, r, "entries"),
 		HistoryBytes:  memoryBytes.WithLabelValues(g, r, "history"),
 		DecodedBytes:  memoryBytes.WithLabelValues(g, r, "decoded"),
 		FrameBytes:    memoryBytes.WithLabelValues(g, r, "frames"),
+		SharedBytes:   memoryBytes.WithLabelValues(g, r, "shared"),
 		Starting:      watchers.WithLabelValues(g, r, "starting"),
 		Live:          watchers.WithLabelValues(g, r, "live"),
 		Lagging:       watchers.WithLabelValues(g, r, "lagging"),
@@ -158,4 +164,19 @@ func (r *Resource) Backfilled(result string) {
 // Refused counts a 429.
 func (r *Resource) Refused(reason string) {
 	refusals.WithLabelValues(r.Group, r.Resource, reason).Inc()
+}
+
+// SharedRead counts a request that shared bytes served, or could not serve.
+func (r *Resource) SharedRead(outcome string) {
+	sharedReads.WithLabelValues(r.Group, r.Resource, outcome).Inc()
+}
+
+// SharedObjects counts what was done with the shared bytes of n objects.
+func (r *Resource) SharedObjects(action string, n int) {
+	sharedObjects.WithLabelValues(r.Group, r.Resource, action).Add(float64(n))
+}
+
+// SharedMismatch counts a store that stopped sharing bytes.
+func (r *Resource) SharedMismatch() {
+	sharedMismatches.WithLabelValues(r.Group, r.Resource).Inc()
 }

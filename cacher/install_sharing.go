@@ -1,0 +1,62 @@
+package cacher
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/internal/share"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+)
+
+// sharing is what a Cacher has if Install gave its server a filter. It tells the log of the two
+// ways to install only in part. Either is correct, but slower than its owner expects.
+type sharing struct {
+	cacher *Cacher
+
+	bypassed sync.Once
+	// strays has the schema.GroupResource of each resource that was found on other storage.
+	strays sync.Map
+}
+
+// resource returns the sharing of a new store. Without sharing that is nil, and takes no request.
+func (s *sharing) resource(example runtime.Object, metrics *telemetry.Resource) *share.Resource {
+	if s == nil {
+		return nil
+	}
+	return share.NewResource(example, s.cacher.settings.CheckSharedEvery, metrics)
+}
+
+// checkFiltered is told of each list and watch that reaches a cache.
+func (s *sharing) checkFiltered(ctx context.Context) {
+	if s == nil || share.Filtered(ctx) {
+		return
+	}
+	// Code in the process makes up request information too, but has no time of arrival.
+	_, overHTTP := request.ReceivedTimestampFrom(ctx)
+	if info, ok := request.RequestInfoFrom(ctx); ok && overHTTP && (info.Verb == "list" || info.Verb == "watch") && info.IsResourceRequest {
+		s.bypassed.Do(func() {
+			klog.Background().WithName("crowsnest").Error(nil, "Requests bypass the filter of cacher.Install, so no bytes are shared: "+
+				"call it on the outermost server's configuration, after BuildHandlerChainFunc has been set", "path", info.Path)
+		})
+	}
+}
+
+// Knows implements share.Observer. It disregards the groups of stores, since two groups may have one.
+func (s *sharing) Knows(info *request.RequestInfo) bool {
+	_, told := s.strays.Load(schema.GroupResource{Group: info.APIGroup, Resource: info.Resource})
+	return told || slices.ContainsFunc(s.cacher.all(), func(r *Resource) bool { return r.name.Resource == info.Resource })
+}
+
+// Listed implements share.Observer.
+func (s *sharing) Listed(info *request.RequestInfo) {
+	name := schema.GroupResource{Group: info.APIGroup, Resource: info.Resource}
+	if _, told := s.strays.LoadOrStore(name, struct{}{}); !told {
+		klog.Background().WithName("crowsnest").Info("A resource is not on Crowsnest: if it is stored in etcd, pass its RESTOptionsGetter to Cacher.Wrap", "resource", name.String())
+	}
+}

@@ -1,0 +1,118 @@
+package share
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/apiserver/pkg/warning"
+
+	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/envelope"
+)
+
+// batchQuery sets a batch apart in the request metrics. A list ignores dryRun, but the metrics make
+// a label of it, and leave such requests out of the latency SLI. The limit is for a batch that goes astray.
+const batchQuery = "dryRun=All&limit=1"
+
+// batchEncoder has objects encoded by the handler of a client's list. It sends that list down once
+// more, below the filters, and storage answers it with just those objects.
+type batchEncoder struct {
+	x      *exchange
+	accept string
+	finish func(apilist.Items) error
+	around envelope.Envelope
+}
+
+// batch is one such request.
+type batch struct {
+	objects []runtime.Object
+	finish  func(apilist.Items) error
+	filled  bool
+}
+
+type batchKey struct{}
+
+// FillBatch answers a GetList that is there only to have objects encoded, and reports whether it is one.
+func FillBatch(ctx context.Context, list runtime.Object) (bool, error) {
+	b, ok := ctx.Value(batchKey{}).(*batch)
+	if !ok {
+		return false, nil
+	}
+	if !isPlain(callStack(), listCalls) {
+		return true, errors.New("the resource's registry was replaced in the middle of a list")
+	}
+	items, err := apilist.Of(list)
+	if err != nil {
+		return true, err
+	}
+	items.Reserve(len(b.objects))
+	for _, obj := range b.objects {
+		if err := items.Append(obj); err != nil {
+			return true, err
+		}
+	}
+	b.filled = true
+	return true, b.finish(items)
+}
+
+// encode is a ready.Encoder.
+func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
+	versions := make([]string, len(objects))
+	for i, obj := range objects {
+		object, err := meta.Accessor(obj)
+		if err != nil {
+			return nil, err
+		}
+		versions[i] = object.GetResourceVersion()
+	}
+	b := &batch{objects: objects, finish: e.finish}
+	response := &recorder{Buffer: scratch, header: http.Header{}}
+	e.x.api.ServeHTTP(response, e.request(b))
+	if response.status != http.StatusOK || !b.filled {
+		return nil, fmt.Errorf("the server could not encode %d objects: status %d", len(objects), response.status)
+	}
+	items, err := e.around.Items(scratch.Bytes())
+	if err != nil {
+		return nil, err
+	}
+	// The conversion of a list is free to sort it, and then bytes would be filed under the wrong object.
+	for i := range min(len(items), len(versions)) {
+		if !bytes.Contains(items[i], []byte(versions[i])) {
+			return nil, fmt.Errorf("%w: its items do not keep their order", envelope.ErrShape)
+		}
+	}
+	return items, nil
+}
+
+// request keeps the values of the client's context, which a registry's key function may need. It
+// does not end with the client, as others may be waiting for the same bytes.
+func (e batchEncoder) request(b *batch) *http.Request {
+	ctx := context.WithValue(context.WithoutCancel(e.x.req.Context()), batchKey{}, b)
+	ctx = request.WithReceivedTimestamp(warning.WithWarningRecorder(ctx, noWarnings{}), time.Now())
+	req := e.x.req.Clone(ctx)
+	req.Header, req.Body = http.Header{"Accept": {e.accept}}, http.NoBody
+	req.URL.RawQuery = batchQuery
+	return req
+}
+
+// noWarnings drops what the client has been told already.
+type noWarnings struct{}
+
+func (noWarnings) AddWarning(_, _ string) {}
+
+// recorder is a response in memory.
+type recorder struct {
+	*bytes.Buffer
+	header http.Header
+	status int
+}
+
+func (r *recorder) Header() http.Header    { return r.header }
+func (r *recorder) WriteHeader(status int) { r.status = status }

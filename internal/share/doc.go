@@ -1,0 +1,27 @@
+// Package share answers HTTP lists, and the initial events of watches, from the bytes of package
+// ready. The API server still validates, negotiates and encodes; it just does not encode twice.
+//
+// [Filter] is the innermost handler of the server's chain. It puts an exchange into the context of
+// each list and watch, and passes the request on. When the request reaches a cache, its [Resource]
+// decides (decide.go) whether to take it. If not, nothing is different from a server without the filter.
+//
+// # A list
+//
+//	Filter → registry → TakeList: keeps the entries, and leaves the list empty
+//	       ← the server encodes the empty list: that is the envelope (list.go)
+//	       → objects without bytes go down again, a batch at a time (batch.go)
+//	       → the envelope is written around the items
+//
+// # A watch
+//
+// The initial events go through the watcher's channel in bundles (watch.go). The server's handler
+// offers its encoder to each bundle, which writes its events straight to the response. The
+// handler writes all later events itself.
+//
+// # Why that is safe
+//
+// Storage selects the objects for each request as ever, so only their encoding is shared. That is
+// right if nothing between storage and the filter looks at what passes, which the call stack
+// proves for each request (plain.go). Bytes are filed under a form that determines the encoder
+// completely (form.go), and a sample of them is compared with the encoder's.
+package share

@@ -1,0 +1,147 @@
+package share
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"iter"
+	"net/http"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer/json"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/endpoints/metrics"
+
+	"github.com/crowsnest/crowsnest/internal/ready"
+	"github.com/crowsnest/crowsnest/watchcache"
+)
+
+// TakeWatch returns what sends a watch's initial events from shared bytes, or nil. filtered is as
+// in List. It must be called on the goroutine that called storage.
+func (r *Resource) TakeWatch(ctx context.Context, filtered bool) watchcache.InitialSender {
+	x := r.take(ctx, true)
+	if x == nil {
+		return nil
+	}
+	return func(ctx context.Context, entries iter.Seq[*watchcache.Entry], send func(watch.Event) error) (sent int, err error) {
+		var objects []ready.Object
+		for e := range entries {
+			objects = append(objects, e.Shareable())
+		}
+		stages := ready.Cut(objects, filtered)
+		for i := range stages {
+			b := &bundle{x: x, resource: r, stage: stages[i], written: make(chan struct{})}
+			stages[i] = ready.Stage{}
+			if err := send(watch.Event{Type: watch.Added, Object: b}); err != nil {
+				return sent, err
+			}
+			// The channel would take every bundle at once. The watch would then count as started,
+			// and give up its seats in priority and fairness before the work was done.
+			if sent += b.stage.Len(); i < len(stages)-1 {
+				select {
+				case <-b.written:
+				case <-ctx.Done():
+					return sent, context.Cause(ctx)
+				}
+			}
+		}
+		return sent, nil
+	}
+}
+
+// bundle passes for the object of one ADDED event, and writes a stage of them. Only the server's
+// HTTP handler gets one, and calls nothing but CacheEncode.
+//
+// Bundles come first in a watch, so the handler has written nothing yet. If it has chosen gzip, each
+// is a member of its own, and the handler's members follow.
+type bundle struct {
+	x        *exchange
+	resource *Resource
+	stage    ready.Stage
+	written  chan struct{}
+}
+
+var _ runtime.CacheableObject = (*bundle)(nil)
+
+func (b *bundle) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (b *bundle) DeepCopyObject() runtime.Object   { return b }
+func (b *bundle) GetObject() runtime.Object        { return b }
+
+// CacheEncode implements runtime.CacheableObject. The identifier names the handler's encoder.
+func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
+	defer close(b.written)
+	ctx, info := b.x.req.Context(), b.x.info
+	var err error
+	if frame, known := framings[b.x.w.Header().Get("Content-Type")]; known {
+		events := &eventEncoder{encodeEvent: encode, frame: frame}
+		err = b.send(ctx, ready.Form{ID: string(id), Encode: events.encode})
+	} else {
+		// A server with serializers of its own can choose otherwise than was foreseen.
+		err = b.encodeEach(encode, framer)
+	}
+	if err != nil {
+		if b.resource.failed(ctx, err); errors.Is(err, ready.ErrWrite) {
+			return err
+		}
+		// The handler would end the stream cleanly, and a client without bookmarks could not tell.
+		panic(http.ErrAbortHandler)
+	}
+	// The handler counts the bundle as one.
+	metrics.WatchEvents.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource).Add(float64(b.stage.Len() - 1))
+	return nil
+}
+
+func (b *bundle) send(ctx context.Context, form ready.Form) error {
+	out := ready.NewOutput(b.x.w, b.x.w.Header().Get("Content-Encoding") == "gzip")
+	if err := b.resource.send(ctx, ready.NewSender(form, (*meter)(b.resource)), b.stage, out); err != nil {
+		return err
+	}
+	return out.Close()
+}
+
+func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
+	for o := range b.stage.Objects() {
+		if err := encode(o.Decode(), framer); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// framings has the framer of each Content-Type whose events are shared.
+var framings = map[string]runtime.Framer{
+	runtime.ContentTypeJSON:                       json.Framer,
+	runtime.ContentTypeProtobuf + ";stream=watch": protobuf.LengthDelimitedFramer,
+}
+
+// eventEncoder makes framed events with the handler's encoder.
+type eventEncoder struct {
+	frame runtime.Framer
+
+	mu          sync.Mutex // guards the buffers inside encodeEvent
+	encodeEvent func(runtime.Object, io.Writer) error
+}
+
+// encode is a ready.Encoder.
+func (e *eventEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	framer := e.frame.NewFrameWriter(scratch)
+	lengths := make([]int, len(objects))
+	for i, obj := range objects {
+		before := scratch.Len()
+		if err := e.encodeEvent(obj, framer); err != nil {
+			return nil, err
+		}
+		lengths[i] = scratch.Len() - before
+	}
+	events := make([][]byte, len(objects))
+	for i, n := range lengths {
+		events[i] = scratch.Next(n)
+	}
+	return events, nil
+}

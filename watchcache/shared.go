@@ -1,0 +1,36 @@
+package watchcache
+
+import (
+	"context"
+	"iter"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/crowsnest/crowsnest/internal/ready"
+)
+
+// InitialSender sends the initial events of a watch in a way of its own, and returns how many
+// entries they stand for. It runs on the watcher's goroutine, and must return when ctx ends.
+type InitialSender func(ctx context.Context, entries iter.Seq[*Entry], send func(watch.Event) error) (int, error)
+
+// Shareable returns the entry as the owner of the shared bytes that cacher.Install serves. It is
+// of no use outside this module. The entry must be readable.
+func (e *Entry) Shareable() ready.Object { return (*shareable)(e) }
+
+type shareable Entry
+
+func (s *shareable) Key() string            { return s.key }
+func (s *shareable) Revision() int64        { return s.revision }
+func (s *shareable) Decode() runtime.Object { return (*Entry)(s).Object() }
+func (s *shareable) Shelf() *ready.Shelf    { return &s.shelf }
+
+// Weight takes the larger figure, since a value may be stored compressed, and an unpacked object
+// does not count the strings that it shares.
+func (s *shareable) Weight() int { return max(int(s.storedSize), s.packed.UnpackedSize()) }
+
+func (s *shareable) Charge(tenant ready.Tenant, size int, lasting bool) ready.Lease {
+	l := &lease{origin: s.origin, lasting: lasting}
+	l.start(tenant, &s.origin.sharedBytes, size)
+	return l
+}

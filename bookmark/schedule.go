@@ -10,15 +10,6 @@ import (
 // it resumes from a recent revision.
 const deadlineLead = 2 * time.Second
 
-// Due returns the time of the bookmark that follows now. A zero deadline means none.
-func Due(now, deadline time.Time, interval time.Duration) time.Time {
-	due := now.Add(interval)
-	if last := deadline.Add(-deadlineLead); !deadline.IsZero() && last.After(now) && last.Before(due) {
-		return last
-	}
-	return due
-}
-
 // Schedule says when each watcher's next bookmark is due: once per interval, and shortly before
 // its deadline. It has no clock or goroutine of its own, and is not safe for concurrent use.
 type Schedule[W comparable] struct {
@@ -50,8 +41,12 @@ func NewSchedule[W comparable](interval time.Duration) *Schedule[W] {
 // Add schedules a watcher's next bookmark. A zero deadline means none.
 func (s *Schedule[W]) Add(watcher W, now, deadline time.Time) {
 	s.Remove(watcher)
+	due := now.Add(s.interval)
+	if last := deadline.Add(-deadlineLead); !deadline.IsZero() && last.After(now) && last.Before(due) {
+		due = last
+	}
 	s.serial++
-	t := turn[W]{watcher: watcher, due: Due(now, deadline, s.interval), deadline: deadline, serial: s.serial}
+	t := turn[W]{watcher: watcher, due: due, deadline: deadline, serial: s.serial}
 	s.byWatcher[watcher] = t
 	s.byTime.Set(t)
 }

@@ -43,7 +43,10 @@ type Config struct {
 	// no lock, from any goroutine, and must not block.
 	BookmarksDue func()
 
+	// MaxWatchers bounds the watchers, and with that each user's share of them: see Cache.Watch.
 	MaxWatchers int
+	// Indexes, which may be nil, are always kept. They are named by storage.LabelIndex and storage.FieldIndex.
+	Indexes []string
 }
 
 // Change is what one revision did to one key.
@@ -80,8 +83,7 @@ type Cache struct {
 	stop         chan struct{}
 	wg           sync.WaitGroup
 
-	building sync.Mutex // held while an index is built
-	heals    atomic.Int64
+	indexer indexer
 
 	mu     sync.Mutex // guards the fields below, publishing, and the forking of any snapshot
 	draft  contents
@@ -101,13 +103,18 @@ func New(config Config) *Cache {
 			minEvents: config.HistoryMinEvents,
 			maxEvents: config.HistoryMaxEvents,
 		},
+		indexer:  indexer{wanted: map[attribute]demand{}},
 		activity: make(activity, 1),
 		stop:     make(chan struct{}),
 		draft:    contents{entries: newTree(), unreadable: newTree()},
 	}
 	c.origin = &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource), activity: c.activity}
 	c.everything = keySelector(config.Prefix, true)
-	c.dispatcher = newDispatcher(config, c.history, c.origin.metrics, c.activity)
+	declared := declaredAttributes(config.Indexes)
+	for _, a := range declared {
+		c.draft.indexes = append(c.draft.indexes, index{attribute: a, tree: newTree()})
+	}
+	c.dispatcher = newDispatcher(config, declared, c.history, c.origin.metrics, c.activity)
 	return c
 }
 
@@ -194,8 +201,8 @@ func (c *Cache) Heal(e *Entry) {
 		return
 	}
 	c.draft.set(e.key, e)
+	c.draft.heals++
 	c.publish(c.draft.fork(), latest.revision, latest.position)
-	c.heals.Add(1)
 }
 
 func (c *Cache) publish(frozen contents, revision, position int64) {

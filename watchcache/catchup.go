@@ -22,8 +22,8 @@ const catchUpChunk = 128
 // errIncomplete replaces a clean close where a client could not resume from its last event.
 var errIncomplete = apierrors.NewResourceExpired("the cache closed in the middle of the initial events or of a revision")
 
-// opening is what a new watcher gets before history.
-type opening struct {
+// prelude is what a new watcher gets before history.
+type prelude struct {
 	initial     iter.Seq[*Entry] // nil for none
 	sendInitial InitialSender
 	endBookmark bool
@@ -31,8 +31,9 @@ type opening struct {
 }
 
 // leaveBehind hands the watcher to a goroutine of its own, which brings it from the position
-// back to dispatch, or ends it. The goroutine lasts no longer than the client's context. It needs mu.
-func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64, o *opening) {
+// back to dispatch, or serves it for good if it has a bell, or ends it. The goroutine lasts no
+// longer than the client's context. It needs mu.
+func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64, p *prelude) {
 	d.setState(w, state)
 	w.position.Store(position)
 	ctx, interrupt := context.WithCancelCause(w.ctx)
@@ -40,11 +41,16 @@ func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64,
 	go func() {
 		defer interrupt(nil)
 		var err error
-		if o != nil {
-			err = w.open(ctx, o)
+		if p != nil {
+			err = w.sendPrelude(ctx, p)
 		}
 		if err == nil {
 			err = w.catchUp(ctx, math.MaxInt64)
+		}
+		for err == nil && w.bell != nil {
+			if err = w.serveItself(ctx); err == nil {
+				err = w.catchUp(ctx, math.MaxInt64)
+			}
 		}
 		if err != nil {
 			w.finish(err)
@@ -52,21 +58,21 @@ func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64,
 	}()
 }
 
-// open sends what existed when the watch began: the initial events, or else history up to then.
+// sendPrelude sends what existed when the watch began: the initial events, or else history up to then.
 // What has happened since does not count as starting, or a busy resource would never let it end.
-func (w *Watcher) open(ctx context.Context, o *opening) error {
-	if o.onStarted != nil {
-		defer o.onStarted()
+func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
+	if p.onStarted != nil {
+		defer p.onStarted()
 	}
-	if o.initial == nil {
+	if p.initial == nil {
 		// Stopping short of dispatch leaves going live to the caller.
 		return w.catchUp(ctx, min(w.openedAt, w.dispatcher.position.Load()))
 	}
 	// Letting go of the snapshot matters if the goroutine goes on to wait for a stuck client.
-	initial := o.initial
-	o.initial = nil
-	err := w.sendInitial(ctx, initial, o.sendInitial)
-	if err == nil && o.endBookmark {
+	initial := p.initial
+	p.initial = nil
+	err := w.sendInitial(ctx, initial, p.sendInitial)
+	if err == nil && p.endBookmark {
 		err = w.send(ctx, bookmark.InitialEventsEnd(w.dispatcher.config.NewFunc(), w.after))
 	}
 	if errors.Is(err, errClosed) {
@@ -82,20 +88,20 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 		d.metrics.InitialEvents.Add(float64(sent))
 		return err
 	}
-	sent, company := 0, new(atomic.Int32)
+	sent, peers := 0, new(atomic.Int32)
 	defer func() {
-		company.Add(-1)
+		peers.Add(-1)
 		d.metrics.InitialEvents.Add(float64(sent))
 	}()
 	for e := range entries {
-		if current := d.streaming.Load(); current != company {
-			company = current
-			company.Add(1)
+		if current := d.initializing.Load(); current != peers {
+			peers = current
+			peers.Add(1)
 		}
 		obj := &eventObject{entry: e}
 		// A lone client would otherwise unpack and encode on one core. Among several, all but one
 		// find the frame made, and their copies would be wasted.
-		if e.forms.Load() == nil && company.Load() == 1 {
+		if e.forms.Load() == nil && peers.Load() == 1 {
 			obj.spare.Store(new(e.Object()))
 		}
 		if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}); err != nil {
@@ -106,32 +112,41 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 	return nil
 }
 
-// catchUp returns nil once the watcher is at the position until, or live.
+// catchUp returns nil once the watcher is at the position until, or has rejoined.
 func (w *Watcher) catchUp(ctx context.Context, until int64) error {
-	var events []*event
 	for from := w.position.Load(); from < until; from = w.position.Load() {
 		to, err := w.rejoin(ctx, from)
 		if err != nil || from >= to {
 			return err
 		}
-		var ok bool
-		if events, ok = w.dispatcher.history.read(events[:0], from, min(to, until, from+catchUpChunk)); !ok {
-			if ctx.Err() != nil {
-				return context.Cause(ctx)
-			}
-			return errTooSlow
-		}
-		for i, ev := range events {
-			if err := w.replay(ctx, ev, from+int64(i)); err != nil {
-				return err
-			}
-			w.position.Add(1)
+		if err := w.replayChunk(ctx, min(to, until)); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// rejoin returns how far dispatch has come, and makes the watcher live if it is there too.
+// replayChunk takes the watcher through history, some or all of the way to the position until.
+func (w *Watcher) replayChunk(ctx context.Context, until int64) error {
+	from := w.position.Load()
+	to := min(until, from+catchUpChunk)
+	events, ok := w.dispatcher.history.read(make([]*event, 0, to-from), from, to)
+	for i, ev := range events {
+		if ctx.Err() != nil {
+			break
+		}
+		if err := w.replay(ctx, ev, from+int64(i)); err != nil {
+			return err
+		}
+		w.position.Add(1)
+	}
+	if !ok && ctx.Err() == nil {
+		return errTooSlow
+	}
+	return context.Cause(ctx)
+}
+
+// rejoin returns how far dispatch has come, and makes the watcher live or self-served if it is there too.
 func (w *Watcher) rejoin(ctx context.Context, position int64) (int64, error) {
 	d := w.dispatcher
 	d.mu.Lock()
@@ -140,8 +155,13 @@ func (w *Watcher) rejoin(ctx context.Context, position int64) (int64, error) {
 		return 0, context.Cause(ctx)
 	}
 	dispatched := d.position.Load()
-	if position >= dispatched {
+	switch {
+	case position < dispatched:
+	case w.bell == nil:
 		d.setState(w, live)
+	default:
+		d.setState(w, selfServed)
+		w.serving = true
 	}
 	return dispatched, nil
 }
@@ -155,12 +175,13 @@ func (w *Watcher) replay(ctx context.Context, ev *event, position int64) error {
 	}
 	seen := ev.seenBy(w.selector)
 	if seen.entry == nil {
+		w.dispatcher.countFiltered(ev, w.selector, 1)
 		return nil
 	}
 	if err := w.send(ctx, seen.event()); err != nil {
 		return err
 	}
-	w.sent(ev, position)
+	w.revisionEnd = ev.revisionEnd(position)
 	return nil
 }
 
@@ -180,6 +201,9 @@ func (w *Watcher) send(ctx context.Context, event watch.Event) error {
 	if w.offer(event) {
 		return nil
 	}
+	if w.serving {
+		w.stopServing()
+	}
 	select {
 	case w.result <- event:
 		return nil
@@ -194,9 +218,8 @@ func (w *Watcher) finish(err error) {
 	d := w.dispatcher
 	d.mu.Lock()
 	d.setState(w, ended)
-	d.finishing.Add(1)
 	d.mu.Unlock()
-	defer d.finishing.Add(-1)
+	w.serving = false
 	if errors.Is(err, errClosed) && w.position.Load() < w.revisionEnd {
 		err = errIncomplete
 	}
@@ -207,6 +230,9 @@ func (w *Watcher) finish(err error) {
 		// This fails only if the client has left, and then it needs no error.
 		_ = w.send(w.ctx, apiwatch.ErrorEvent(err))
 	}
+	d.mu.Lock()
+	d.places.Return(w.client)
+	d.mu.Unlock()
 	close(w.result)
 	w.cancel()
 }

@@ -9,6 +9,7 @@ import (
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/bookmark"
+	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
@@ -17,7 +18,8 @@ import (
 const dispatchChunk = 32
 
 // dispatcher sends history to the live watchers, and keeps track of the others. It never waits
-// for a watcher: one whose channel is full is left to catch up.
+// for a watcher: one whose channel is full is left to catch up, and one whose selector is costly
+// serves itself. Nothing whose cost a client chooses runs under its lock.
 type dispatcher struct {
 	config   Config
 	history  *history
@@ -27,14 +29,13 @@ type dispatcher struct {
 	// position is the first event not yet dispatched. It is always at the start of a revision,
 	// and changes only under mu.
 	position atomic.Int64
-	// streaming counts the watchers that are being sent their initial events. Each tick starts a
-	// new count, which leaves out those that are stuck.
-	streaming atomic.Pointer[atomic.Int32]
-	// finishing counts the ended watchers whose error event is waiting for room.
-	finishing atomic.Int64
+	// initializing counts the watchers that are being sent their initial events. Each tick starts
+	// a new count, which leaves out those that are stuck.
+	initializing atomic.Pointer[atomic.Int32]
 
 	mu        sync.Mutex // guards the fields below, and the watchers' states
-	revision  int64      // live watchers have had everything up to here
+	places    *quota.Quota
+	revision  int64 // live watchers have had everything up to here
 	audience  audience
 	behind    map[*Watcher]struct{} // the starting and lagging ones
 	counts    [ended]int
@@ -44,17 +45,18 @@ type dispatcher struct {
 	groups    []*group // scratch
 }
 
-func newDispatcher(config Config, history *history, metrics *telemetry.Resource, activity activity) *dispatcher {
+func newDispatcher(config Config, declared []attribute, history *history, metrics *telemetry.Resource, activity activity) *dispatcher {
 	d := &dispatcher{
 		config:    config,
 		history:   history,
 		metrics:   metrics,
 		activity:  activity,
-		audience:  newAudience(config.Prefix),
+		audience:  newAudience(config.Prefix, declared),
+		places:    quota.New(config.MaxWatchers, config.Resource.String(), "watchers"),
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 	}
-	d.streaming.Store(new(atomic.Int32))
+	d.initializing.Store(new(atomic.Int32))
 	return d
 }
 
@@ -111,11 +113,13 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 	// An unreadable event ends the watches that cover it, which is done on the way of catching up.
 	unreadable := ev.unreadable()
 	for _, g := range d.groups {
+		if g.bell != nil {
+			g.bell.ring(ev, position)
+			continue
+		}
 		seen := ev.seenBy(g.selector)
 		if seen.entry == nil && !unreadable {
-			if s := g.selector; s.shard != nil && (s.matchesAnyShard(ev.before) || s.matchesAnyShard(ev.after)) {
-				stock.WatchFilteredEventsTotal.WithLabelValues(d.metrics.Group, d.metrics.Resource).Add(float64(len(g.watchers)))
-			}
+			d.countFiltered(ev, g.selector, len(g.watchers))
 			continue
 		}
 		for _, w := range g.watchers {
@@ -123,12 +127,19 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 				continue
 			}
 			if !unreadable && w.offer(seen.event()) {
-				w.sent(ev, position)
+				w.revisionEnd = ev.revisionEnd(position)
 			} else {
 				d.metrics.Resync.Stalls.Inc()
 				d.leaveBehind(w, lagging, position, nil)
 			}
 		}
+	}
+}
+
+// countFiltered counts an event that the watchers with a selector did not get, if that is only because of their shard.
+func (d *dispatcher) countFiltered(ev *event, s *Selector, watchers int) {
+	if s.shard != nil && (s.matchesAnyShard(ev.before) || s.matchesAnyShard(ev.after)) {
+		stock.WatchFilteredEventsTotal.WithLabelValues(d.metrics.Group, d.metrics.Resource).Add(float64(watchers))
 	}
 }
 
@@ -140,9 +151,9 @@ func (d *dispatcher) tick(now time.Time, latest *Snapshot) (next time.Time, over
 	if d.position.Load() >= latest.position {
 		d.revision = max(d.revision, latest.revision)
 	}
-	d.streaming.Store(new(atomic.Int32))
+	d.initializing.Store(new(atomic.Int32))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
-		sent := w.state == live && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		sent := w.upToDate() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
 		overdue = overdue || !sent
 		return sent
 	})

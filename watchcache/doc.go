@@ -1,5 +1,6 @@
-// Package watchcache holds one resource in memory, and serves reads and watches from it. It
-// knows nothing of etcd or the network; package cacher connects it to both.
+// Package watchcache holds one resource in memory, and serves reads and watches from it. It is a
+// building block that knows nothing of etcd or the network. Servers use package cacher, which
+// connects it to both.
 //
 // One writer fills a [Cache] and then applies whole revisions. Each takes this path:
 //
@@ -9,13 +10,20 @@
 //
 // A [Snapshot] is the resource at one revision. It is immutable and found behind one atomic
 // pointer, so reads take no lock. Earlier snapshots are made on demand, by undoing history.
+// Indexes are part of a snapshot: the declared ones, and a few that selectors earn (indexer.go).
 //
 // # Watching
 //
 // A [Watcher] that keeps up has no goroutine and no queue: dispatch sends straight into its
 // channel. One that is starting or lagging holds a position in the shared history, from which a
 // goroutine of its own feeds it until it has caught up. If history passes that position, the
-// watch ends with 410.
+// watch ends with 410. Dispatch evaluates only cheap selectors, and only so many for one event
+// (audience.go). A watcher with any other keeps its goroutine and serves itself (selfserve.go).
+//
+// # Goroutines
+//
+// One goroutine dispatches, for as long as there are events. Another does the upkeep (upkeep.go):
+// bookmarks, aging and gauges. It sleeps while the cache is idle.
 //
 // # Memory
 //
@@ -26,5 +34,6 @@
 // # Locks
 //
 // Cache.mu and dispatcher.mu are never held together. Either may be held while taking
-// history.mu. Budget.mu may be held while taking origin.mu. None is held while a client's code runs.
+// history.mu. indexer.mu is held alone. Budget.mu may be held while taking origin.mu.
+// None is held while a client's code runs.
 package watchcache

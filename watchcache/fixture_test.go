@@ -1,10 +1,12 @@
 package watchcache
 
 import (
+	"context"
 	"fmt"
 	"iter"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/storage"
 )
 
@@ -157,6 +160,43 @@ func selectorOf(t *testing.T, key, label string) *Selector {
 		t.Fatal(err)
 	}
 	return s
+}
+
+// absent is a selector of n requirements that every thing meets.
+func absent(name string, n int) string {
+	requirements := make([]string, n)
+	for i := range requirements {
+		requirements[i] = fmt.Sprintf("!%s%d", name, i)
+	}
+	return strings.Join(requirements, ",")
+}
+
+// probe is a label selector that counts its evaluations, and makes each wait for gate unless that is nil.
+type probe struct {
+	labels.Selector
+	evaluations atomic.Int64
+	gate        chan struct{}
+}
+
+func (p *probe) Matches(l labels.Labels) bool {
+	p.evaluations.Add(1)
+	if p.gate != nil {
+		<-p.gate
+	}
+	return p.Selector.Matches(l)
+}
+
+func probed(t *testing.T, key, label string) (*Selector, *probe) {
+	t.Helper()
+	s := selectorOf(t, key, label)
+	p := &probe{Selector: s.label}
+	s.label = p
+	return s, p
+}
+
+// overHTTP is the context of a request to a server that does not authenticate.
+func overHTTP(t *testing.T) context.Context {
+	return request.WithRequestInfo(t.Context(), &request.RequestInfo{})
 }
 
 // drain describes what the watcher has to give now, ending in "closed" if it has ended.

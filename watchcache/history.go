@@ -32,6 +32,9 @@ func (ev *event) key() string {
 	return ev.before.key
 }
 
+// revisionEnd is the position after the event's revision, given the event's own.
+func (ev *event) revisionEnd(position int64) int64 { return position + 1 + int64(ev.following) }
+
 // size leaves out after, which is counted in the snapshot or as a later event's before.
 func (ev *event) size() int64 { return int64(unsafe.Sizeof(*ev)) + ev.before.size() }
 

@@ -2,43 +2,42 @@ package watchcache
 
 import (
 	"slices"
-	"sync/atomic"
-	"time"
+	"strings"
+
+	"k8s.io/apiserver/pkg/storage"
 )
 
-const (
-	// maxIndexes bounds the indexes of a cache, as clients choose them. Further selectors scan.
-	maxIndexes = 16
-	indexIdle  = 5 * time.Minute
-	// cheapScan is the number of candidates for which no index is worth building.
-	cheapScan = 128
-)
-
-// index files entries by one label or field. It is built when a selector first needs it, and
-// from then on is part of every snapshot.
+// index files entries by one label or field. It is part of every snapshot from the fill on, if it
+// is declared, or else from when a selector needs it: see indexer.
 type index struct {
 	attribute
 	tree
-	// usedAt is in Unix nanoseconds, and shared between the index's forks.
-	usedAt *atomic.Int64
+	// demand is nil for a declared index. It is shared between the index's forks.
+	demand *demand
 }
 
-func (x index) slotOf(e *Entry) (slot, bool) {
-	if e == nil {
-		return slot{}, false
+// declaredAttributes leaves out the names that no selector could use.
+func declaredAttributes(names []string) (declared []attribute) {
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+		if label, ok := strings.CutPrefix(name, storage.LabelIndex("")); ok {
+			declared = append(declared, attribute{labelAttribute, label})
+		} else if field, ok := strings.CutPrefix(name, storage.FieldIndex("")); ok {
+			declared = append(declared, attribute{fieldAttribute, field})
+		}
 	}
-	value, ok := x.of(e)
-	return slot{value: value, key: e.key, entry: e}, ok
+	return declared
 }
+
+func (x index) declared() bool { return x.demand == nil }
 
 func (x index) replace(old, e *Entry) {
-	was, wasFiled := x.slotOf(old)
-	is, isFiled := x.slotOf(e)
-	if wasFiled && (!isFiled || was.value != is.value) {
-		x.Delete(was)
+	was, wasFiled := x.of(old)
+	is, isFiled := x.of(e)
+	if wasFiled && (!isFiled || was != is) {
+		x.Delete(slot{value: was, key: old.key})
 	}
 	if isFiled {
-		x.Set(is)
+		x.Set(slot{value: is, key: e.key, entry: e})
 	}
 }
 
@@ -54,7 +53,7 @@ func (c *contents) index(a attribute) (index, bool) {
 // lookup is one way to find a selector's candidates.
 type lookup struct {
 	index      index
-	values     []string
+	term       term
 	candidates int
 }
 
@@ -68,7 +67,7 @@ func (c *contents) narrowest(selector *Selector, start string) (best lookup, fou
 		if !ok {
 			continue
 		}
-		l := lookup{index: x, values: t.values}
+		l := lookup{index: x, term: t}
 		for _, value := range t.values {
 			l.candidates += x.count(value, start, selector.end)
 		}
@@ -77,73 +76,4 @@ func (c *contents) narrowest(selector *Selector, start string) (best lookup, fou
 		}
 	}
 	return best, found
-}
-
-// Index prepares later snapshots for the selector: it builds one index that would help, or
-// keeps the best one from going idle. It never waits for another caller's build.
-func (c *Cache) Index(selector *Selector) {
-	if len(selector.terms) == 0 || !selector.recursive {
-		return
-	}
-	s := c.Snapshot()
-	best, indexed := s.narrowest(selector, selector.start)
-	if indexed {
-		best.index.usedAt.Store(time.Now().UnixNano())
-	} else {
-		best.candidates = s.Count(selector, "")
-	}
-	if best.candidates <= cheapScan || len(s.indexes) >= maxIndexes {
-		return
-	}
-	for _, t := range selector.terms {
-		if _, exists := s.index(t.attribute); !exists {
-			c.build(t.attribute)
-			return
-		}
-	}
-}
-
-// build sorts a snapshot without holding up the writer, then replays what happened meanwhile.
-func (c *Cache) build(a attribute) {
-	if !c.building.TryLock() {
-		return
-	}
-	defer c.building.Unlock()
-	heals := c.heals.Load()
-	s := c.Snapshot()
-	if _, exists := s.index(a); exists || len(s.indexes) >= maxIndexes {
-		return
-	}
-	x := index{attribute: a, tree: newTree(), usedAt: &atomic.Int64{}}
-	x.usedAt.Store(time.Now().UnixNano())
-	for e := range s.Covered(c.everything) {
-		x.replace(nil, e)
-	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	latest := c.Snapshot()
-	events, ok := c.history.read(nil, s.position, latest.position)
-	// Healing changes entries without an event. The next request starts over.
-	if !ok || c.closed || c.heals.Load() != heals {
-		return
-	}
-	for _, ev := range events {
-		x.replace(ev.before, ev.after)
-	}
-	c.draft.indexes = append(c.draft.indexes, x)
-	c.publish(c.draft.fork(), latest.revision, latest.position)
-}
-
-func (c *Cache) dropIdleIndexes(now time.Time) {
-	cold := now.Add(-indexIdle).UnixNano()
-	idle := func(x index) bool { return x.usedAt.Load() < cold }
-	if !slices.ContainsFunc(c.Snapshot().indexes, idle) {
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.draft.indexes = slices.DeleteFunc(c.draft.indexes, idle)
-	latest := c.Snapshot()
-	c.publish(c.draft.fork(), latest.revision, latest.position)
 }

@@ -102,6 +102,11 @@ func (s *simulation) query() (query, *Selector) {
 	q := query{key: pick(s.rng, prefix, prefix, prefix+"ns1/", prefix+s.path())}
 	q.predicate.GetAttrs = attrsOf
 	q.predicate.Label, _ = labels.Parse(pick(s.rng, "", "", "a=1", "a=2,b=1", "a in (0,2)", "b notin (1)", "!b", "b=", "c=1"))
+	if s.rng.IntN(4) == 0 {
+		// This changes nothing but who evaluates the selector.
+		padding, _ := labels.ParseToRequirements(absent("x", maxSharedWeight+1))
+		q.predicate.Label = q.predicate.Label.Add(padding...)
+	}
 	q.predicate.Field = fields.ParseSelectorOrDie(pick(s.rng, "", "", "", "node=x", "node=", "node!=x", "metadata.namespace=ns2"))
 	switch s.rng.IntN(12) {
 	case 0:
@@ -173,13 +178,17 @@ func (s *simulation) list() {
 		}
 		return
 	}
+	whole := snapshot
+	if rewound := s.Rewind(revision, selector, 0); rewound != nil && s.rng.IntN(2) == 0 {
+		snapshot = rewound
+	}
 	s.Keep(snapshot)
 	var got []string
 	for e := range snapshot.Select(selector, from) {
 		got = append(got, describeThing(watch.Added, e.Object().(*thing)))
 	}
 	expect(s.t, got, s.model.list(q, revision, from)...)
-	if got, want := snapshot.Count(selector, from), len(s.model.list(query{key: q.key}, revision, from)); got != want {
+	if got, want := whole.Count(selector, from), len(s.model.list(query{key: q.key}, revision, from)); got != want {
 		s.t.Fatalf("counted %d keys, want %d", got, want)
 	}
 }
@@ -214,6 +223,9 @@ func TestCacheAgreesWithTheModel(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				config, roomy := testConfig(), seed%3 != 0
 				config.BookmarkInterval, config.HistoryWindow = 2*time.Second, time.Hour
+				if seed%2 == 0 {
+					config.Indexes = []string{storage.FieldIndex("node")}
+				}
 				if !roomy {
 					config.HistoryMaxEvents = 100
 				}
@@ -236,7 +248,7 @@ func TestCacheAgreesWithTheModel(t *testing.T) {
 						expired++
 					}
 				}
-				if roomy == (expired > 0) || s.Stats().Indexes == 0 {
+				if roomy == (expired > 0) || s.Stats().Indexes == len(config.Indexes) {
 					t.Errorf("%d watches expired with roomy=%t, and %d indexes were built", expired, roomy, s.Stats().Indexes)
 				}
 			})

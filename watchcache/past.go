@@ -10,6 +10,12 @@ const (
 	// each costs only the tree nodes that have changed since.
 	maxKept  = 16
 	keptIdle = time.Minute
+
+	// Rewind undoes freeUndos events, and undosPerEntry more for each entry that the list will
+	// look at. It passes over skipsPerUndo times as many that do not concern the list.
+	freeUndos     = 256
+	undosPerEntry = 4
+	skipsPerUndo  = 16
 )
 
 // keptSnapshot is a snapshot that some client is paging through.
@@ -20,6 +26,9 @@ type keptSnapshot struct {
 
 // Keep says that the snapshot's revision will be asked for again soon.
 func (c *Cache) Keep(s *Snapshot) {
+	if s.partial {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.kept = slices.DeleteFunc(c.kept, func(k keptSnapshot) bool { return k.position == s.position })
@@ -32,30 +41,83 @@ func (c *Cache) Keep(s *Snapshot) {
 
 // At returns the snapshot of a revision, or nil if that is before history or after the latest
 // snapshot. Unless it was kept, it costs as much as the events since the nearest one that was.
+// Use Rewind if a client chose the revision.
 func (c *Cache) At(revision int64) *Snapshot {
+	past, since := c.forkAfter(revision)
+	if past == nil {
+		return nil
+	}
+	events, ok := c.history.read(nil, past.position, past.position+since)
+	if !ok {
+		return nil
+	}
+	past.undo(events)
+	return past
+}
+
+// Rewind is At for one list, of at most limit entries unless that is 0. Only that selector may be
+// used on the result. It is also nil if it would cost much more to make than the list itself.
+func (c *Cache) Rewind(revision int64, selector *Selector, limit int64) *Snapshot {
+	past, since := c.forkAfter(revision)
+	if past == nil || since == 0 {
+		return past
+	}
+	keys := int64(past.Count(selector, ""))
+	candidates := keys
+	best, indexed := past.narrowest(selector, selector.start)
+	if indexed {
+		candidates = int64(best.candidates)
+	}
+	maxEvents, maxUndos := rewindLimits(keys, candidates, limit, selector.weight > 0)
+	if since > maxEvents {
+		return nil
+	}
+	events, ok := c.history.read(nil, past.position, past.position+since)
+	events = slices.DeleteFunc(events, func(ev *event) bool {
+		return !selector.covers(ev.key()) || indexed && !ev.unreadable() && !best.term.holdsFor(ev.before) && !best.term.holdsFor(ev.after)
+	})
+	if !ok || int64(len(events)) > maxUndos {
+		return nil
+	}
+	past.partial = int64(len(events)) < since
+	past.indexes = slices.DeleteFunc(past.indexes, func(x index) bool { return !x.declared() && x.attribute != best.index.attribute })
+	past.undo(events)
+	return past
+}
+
+// rewindLimits returns how many events a list may look at, and how many of them it may undo.
+// Its range has keys entries, of which an index leaves candidates. A filtered list may have to
+// read past its limit, here and in etcd.
+func rewindLimits(keys, candidates, limit int64, filtered bool) (events, undos int64) {
+	if limit > 0 && !filtered {
+		keys = min(keys, limit)
+	}
+	return skipsPerUndo * (freeUndos + keys), freeUndos + undosPerEntry*min(keys, candidates)
+}
+
+// forkAfter returns a snapshot that is labelled with the revision, but holds the nearest contents
+// at or after it, and the number of events in between.
+func (c *Cache) forkAfter(revision int64) (*Snapshot, int64) {
 	latest := c.Snapshot()
 	position, ok := c.history.after(revision)
 	if !ok || revision > latest.revision {
-		return nil
+		return nil, 0
 	}
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	nearest := latest
 	for _, k := range c.kept {
 		if k.position >= position && k.position < nearest.position {
 			nearest = k.Snapshot
 		}
 	}
-	past := &Snapshot{contents: nearest.fork(), revision: revision, position: position, superseded: latest.superseded}
-	c.mu.Unlock()
+	return &Snapshot{contents: nearest.fork(), revision: revision, position: position, superseded: latest.superseded}, nearest.position - position
+}
 
-	events, ok := c.history.read(nil, position, nearest.position)
-	if !ok {
-		return nil
-	}
+func (c *contents) undo(events []*event) {
 	for _, ev := range slices.Backward(events) {
-		past.set(ev.key(), ev.before)
+		c.set(ev.key(), ev.before)
 	}
-	return past
 }
 
 // dropKept forgets the snapshots that are idle, or that would hold entries which history has let go.

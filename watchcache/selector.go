@@ -13,17 +13,20 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 )
 
-// maxTermValues bounds the values of an "in" requirement that is used for indexing.
-const maxTermValues = 32
+const (
+	// maxTermValues bounds the values of an "in" requirement that is used for indexing.
+	maxTermValues = 32
+	// bytesPerWeight is how much of a field's value takes as long to compare as a requirement to check.
+	bytesPerWeight = 1024
+)
 
 type attributeKind uint8
 
 const (
-	// noAttribute is for filing a selector that has no term.
+	// noAttribute is that of noTerm.
 	noAttribute attributeKind = iota
 	labelAttribute
 	fieldAttribute
-	attributeKinds
 )
 
 // attribute is something about an entry that can be looked up by value.
@@ -32,20 +35,30 @@ type attribute struct {
 	name string
 }
 
-// of returns the entry's value of a label or field. An empty field counts as missing, as it does to selectors.
+// of returns the value of a label or field, or false if there is none or e is nil. A missing
+// field counts as empty, as it does to selectors.
 func (a attribute) of(e *Entry) (string, bool) {
-	if a.kind == labelAttribute {
+	switch {
+	case e == nil:
+		return "", false
+	case a.kind == labelAttribute:
 		return e.labels.Value().Lookup(a.name)
 	}
-	value := e.fields.Get(a.name)
-	return value, value != ""
+	return e.fields.Get(a.name), true
 }
+
+func (a attribute) clone() attribute { return attribute{a.kind, strings.Clone(a.name)} }
 
 // term says that every match has one of these values. It narrows the search; the whole
 // selector still decides.
 type term struct {
 	attribute
 	values []string
+}
+
+func (t term) holdsFor(e *Entry) bool {
+	value, ok := t.of(e)
+	return ok && slices.Contains(t.values, value)
 }
 
 // Selector says which entries a request is about.
@@ -57,6 +70,7 @@ type Selector struct {
 	label labels.Selector
 	field fields.Selector
 	shard sharding.Selector
+	// terms has at most one for each attribute.
 	terms []term
 	// weight is roughly the work of one match, in requirements.
 	weight int
@@ -66,12 +80,20 @@ type Selector struct {
 // label, field and shard selectors. A recursive key ends with a slash.
 func NewSelector(key string, recursive bool, predicate storage.SelectionPredicate) (*Selector, error) {
 	s := keySelector(key, recursive)
+	termOf := map[attribute]int{}
+	addTerm := func(t term) {
+		if i, ok := termOf[t.attribute]; !ok {
+			termOf[t.attribute], s.terms = len(s.terms), append(s.terms, t)
+		} else if len(t.values) < len(s.terms[i].values) {
+			s.terms[i] = t
+		}
+	}
 	if predicate.Field != nil && !predicate.Field.Empty() {
 		s.field = predicate.Field
 		for _, r := range s.field.Requirements() {
-			s.weight++
-			if requiresValue(r.Operator) && r.Value != "" {
-				s.terms = append(s.terms, term{attribute{fieldAttribute, r.Field}, []string{r.Value}})
+			s.weight += 1 + len(r.Value)/bytesPerWeight
+			if requiresValue(r.Operator) {
+				addTerm(term{attribute{fieldAttribute, r.Field}, []string{r.Value}})
 			}
 		}
 	}
@@ -79,10 +101,10 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 		s.label = predicate.Label
 		requirements, _ := s.label.Requirements()
 		for _, r := range requirements {
-			values := slices.Compact(slices.Sorted(slices.Values(r.ValuesUnsorted())))
+			values := r.ValuesUnsorted()
 			s.weight += 1 + len(values)/maxTermValues
 			if requiresValue(r.Operator()) && len(values) <= maxTermValues {
-				s.terms = append(s.terms, term{attribute{labelAttribute, r.Key()}, values})
+				addTerm(term{attribute{labelAttribute, r.Key()}, slices.Compact(slices.Sorted(slices.Values(values)))})
 			}
 		}
 	}
@@ -130,7 +152,11 @@ func (s *Selector) matchesAnyShard(e *Entry) bool {
 
 // identity is equal for selectors that match the same entries for the same reasons. It is built
 // from the requirements because String does not escape, and cannot tell nothing from everything.
+// It is empty for a selector that is too heavy to share a group.
 func (s *Selector) identity() string {
+	if s.weight > maxSharedWeight {
+		return ""
+	}
 	id := fmt.Appendf(nil, "%q%q", s.start, s.end)
 	if s.label != nil {
 		requirements, selectable := s.label.Requirements()

@@ -12,6 +12,8 @@ type contents struct {
 	indexes    []index
 
 	storedBytes, entryBytes int64
+	// heals counts the entries that were replaced without an event.
+	heals int64
 }
 
 func (c *contents) fork() contents {
@@ -56,6 +58,8 @@ type Snapshot struct {
 	// position is where the first later event is, or will be, in history.
 	position   int64
 	superseded chan struct{}
+	// partial is set if the snapshot is right only for the selector that Rewind made it for.
+	partial bool
 }
 
 // Revision is the revision that the snapshot shows all of.
@@ -79,14 +83,16 @@ func (s *Snapshot) Covered(selector *Selector) iter.Seq[*Entry] {
 }
 
 // Select yields the entries that the selector matches, in key order, starting at the key from.
-// It leaves out unreadable ones, so check Unreadable too.
+// It leaves out unreadable ones, so check Unreadable too. It does no work until it is iterated.
 func (s *Snapshot) Select(selector *Selector, from string) iter.Seq[*Entry] {
-	start := max(selector.start, from)
-	candidates := s.entries.between("", start, selector.end)
-	if best, ok := s.narrowest(selector, start); ok {
-		candidates = best.index.merged(best.values, start, selector.end)
+	return func(yield func(*Entry) bool) {
+		start := max(selector.start, from)
+		candidates := s.entries.between("", start, selector.end)
+		if best, ok := s.narrowest(selector, start); ok {
+			candidates = best.index.merged(best.term.values, start, selector.end)
+		}
+		matching(selector, candidates)(yield)
 	}
-	return matching(selector, candidates)
 }
 
 func matching(selector *Selector, candidates iter.Seq[*Entry]) iter.Seq[*Entry] {

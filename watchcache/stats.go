@@ -22,7 +22,7 @@ func (c *Cache) Stats() Stats {
 		Indexes:       len(s.indexes),
 		HistoryEvents: history.events,
 		Starting:      watchers[starting],
-		Live:          watchers[live],
+		Live:          watchers[live] + watchers[selfServed],
 		Lagging:       watchers[lagging],
 		EntryBytes:    s.entryBytes + int64(c.packer.TableSize()),
 		HistoryBytes:  history.bytes,

@@ -2,6 +2,7 @@ package watchcache
 
 import (
 	"iter"
+	"math"
 	"sort"
 
 	"github.com/tidwall/btree"
@@ -46,15 +47,30 @@ func (t tree) between(value, start, end string) iter.Seq[*Entry] {
 	}
 }
 
-// count is the length of between, found from the sizes of subtrees.
+// rank is the number of slots before the pivot, found from the sizes of subtrees.
+func (t tree) rank(pivot slot) int {
+	return sort.Search(t.Len(), func(i int) bool {
+		s, _ := t.GetAt(i)
+		return !s.less(pivot)
+	})
+}
+
+// count is the length of between.
 func (t tree) count(value, start, end string) int {
-	rank := func(pivot slot) int {
-		return sort.Search(t.Len(), func(i int) bool {
-			s, _ := t.GetAt(i)
-			return !s.less(pivot)
-		})
+	return max(0, t.rank(slot{value: value, key: end})-t.rank(slot{value: value, key: start}))
+}
+
+// sample returns n entries from all over [start, end) of a tree by key. The range must not be
+// empty. Steps of the golden ratio do not fall in with any pattern in the keys.
+func (t tree) sample(start, end string, n int) []*Entry {
+	first, keys := t.rank(slot{key: start}), t.count("", start, end)
+	sample := make([]*Entry, n)
+	for i := range sample {
+		_, along := math.Modf(float64(i) * math.Phi)
+		s, _ := t.GetAt(first + int(along*float64(keys)))
+		sample[i] = s.entry
 	}
-	return max(0, rank(slot{value: value, key: end})-rank(slot{value: value, key: start}))
+	return sample
 }
 
 // merged yields what between does for each of the values, all in key order.

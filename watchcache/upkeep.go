@@ -90,18 +90,17 @@ func (c *Cache) round(now time.Time) (Stats, outlook) {
 	due, overdue := c.dispatcher.tick(now, c.Snapshot())
 	if !due.IsZero() {
 		next.untilBookmark = due.Sub(now)
-		c.announceBookmark(now, due)
 	}
-	kept := c.dropKept(now)
-	c.dropIdleIndexes(now)
+	c.announceBookmark(now, due)
+	kept, indexes := c.dropKept(now), c.dropIdleIndexes(now)
 	stats := c.Stats()
 	next.behind = overdue || stats.Starting+stats.Lagging > 0
-	next.aging = stats.HistoryEvents+stats.Indexes+kept > 0
+	next.aging = stats.HistoryEvents+kept+indexes > 0
 	return stats, next
 }
 
 func (c *Cache) announceBookmark(now, due time.Time) {
-	if c.config.BookmarksDue != nil && due.Sub(now) <= noticeTicks*c.tick() {
+	if c.config.BookmarksDue != nil && !due.IsZero() && due.Sub(now) <= noticeTicks*c.tick() {
 		c.config.BookmarksDue()
 	}
 }

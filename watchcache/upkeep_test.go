@@ -70,9 +70,9 @@ func TestAnIdleCacheDoesNoUpkeep(t *testing.T) {
 			t.Fatalf("it went to sleep too soon: %+v", stats)
 		}
 		// Each round replaces this count.
-		before := f.dispatcher.streaming.Load()
+		before := f.dispatcher.initializing.Load()
 		time.Sleep(time.Hour)
-		if f.dispatcher.streaming.Load() != before {
+		if f.dispatcher.initializing.Load() != before {
 			t.Error("there was a round of upkeep")
 		}
 	})

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"iter"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -13,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
-	"github.com/crowsnest/crowsnest/bookmark"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
 // The HTTP handler flushes whenever the channel is empty, so a buffer lets it batch. Selective
@@ -24,24 +24,30 @@ const (
 	narrowBuffer = 16
 )
 
+// maxWatchWeight bounds what one watcher spends on an event.
+const maxWatchWeight = 10_000
+
 var (
 	// errClosed ends a watch without an error event.
-	errClosed  = errors.New("the cache is closed")
-	errTooSlow = apierrors.NewResourceExpired("too old resource version: the client fell further behind than history reaches")
+	errClosed = errors.New("the cache is closed")
+	// errCoversUnreadable is replaced, outside the lock, by the error that names the keys.
+	errCoversUnreadable = errors.New("the selector covers an unreadable value")
+	errTooSlow          = apierrors.NewResourceExpired("too old resource version: the client fell further behind than history reaches")
 )
 
 // watcherState says who sends to a watcher's channel, and with that who may close it.
 //
-//	starting → live ⇄ lagging
-//	    ↘       ↓      ↙
-//	          ended
+//	starting → live or selfServed ⇄ lagging
+//	    ↘              ↓           ↙
+//	                 ended
 type watcherState uint8
 
 const (
-	starting watcherState = iota // its own goroutine, with initial or replayed events
-	live                         // dispatch
-	lagging                      // its own goroutine, from history
-	ended                        // nobody, apart from one last error
+	starting   watcherState = iota // its own goroutine, with initial or replayed events
+	live                           // dispatch
+	selfServed                     // its own goroutine, when its bell rings; in between, upkeep sends bookmarks
+	lagging                        // its own goroutine, from history
+	ended                          // nobody, apart from one last error
 )
 
 // WatchRequest says what a watch is to deliver.
@@ -65,6 +71,7 @@ type WatchRequest struct {
 type Watcher struct {
 	dispatcher *dispatcher
 	selector   *Selector
+	client     quota.Client
 	result     chan watch.Event
 	// ctx ends when the client is gone.
 	ctx    context.Context
@@ -73,103 +80,104 @@ type Watcher struct {
 	// openedAt is where history ended when the watch began.
 	openedAt int64
 
-	// position is the next event to look at, while starting or lagging.
+	// bell is nil if dispatch evaluates the selector.
+	bell *bell
+
+	// position is the next event to look at, unless the watcher is live.
 	position atomic.Int64
-	// revisionEnd is the position after the revision of the last event sent. It belongs to the sender.
+	// These belong to the sender. revisionEnd is the position after the revision of the last
+	// event sent, and serving tells the watcher's goroutine that the state is selfServed.
 	revisionEnd int64
+	serving     bool
 
 	// These are guarded by dispatcher.mu.
-	state     watcherState
-	interrupt context.CancelCauseFunc // of the goroutine, while starting or lagging
-	group     *group
-	seat      int
+	state        watcherState
+	interrupt    context.CancelCauseFunc // of the goroutine, while there is one
+	group        *group
+	indexInGroup int
 }
 
 // Watch starts a watch, which lasts until Stop, the end of ctx or an error event. The error is
-// a 429 if there are too many watchers or selectors, a 410 if history does not reach back to After, or that
-// of the unreadable keys that the selector covers.
+// a 400 for a huge selector, a 429 if there are too many watchers, a 410 if history does not reach
+// back to After, or that of the unreadable keys that the selector covers.
+//
+// The user in ctx may hold three watchers for each that MaxWatchers still has room for. There is
+// no 429 for system:masters, the server's loopback client, or a ctx that is not a request's.
 func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, error) {
-	w, err := c.watch(ctx, request)
-	if err == nil && request.Bookmarks {
-		now := time.Now()
-		deadline, _ := ctx.Deadline()
-		c.announceBookmark(now, bookmark.Due(now, deadline, c.config.BookmarkInterval))
-	}
-	return w, err
-}
-
-func (c *Cache) watch(ctx context.Context, request WatchRequest) (*Watcher, error) {
 	selector, d := request.Selector, c.dispatcher
-	if selector.weight > maxLoad {
-		return nil, apierrors.NewBadRequest(fmt.Sprintf("the selector is too large for a watch: it has more than %d requirements", maxLoad))
+	if selector.weight > maxWatchWeight {
+		return nil, apierrors.NewBadRequest(fmt.Sprintf("the selector is too large for a watch: it has more than %d requirements", maxWatchWeight))
+	}
+	if err := c.config.ReadError(Failures(slices.Values(request.Entries))); err != nil {
+		return nil, err
 	}
 	buffer := broadBuffer
 	if !selector.recursive || len(selector.terms) > 0 {
 		buffer = narrowBuffer
 	}
-	w := &Watcher{dispatcher: d, selector: selector, after: request.After, result: make(chan watch.Event, buffer)}
-	identity := selector.identity()
-
-	// Holding the lock keeps dispatch, and so the start of history, from passing the snapshot.
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	s := c.Snapshot()
-	var initial iter.Seq[*Entry]
-	unreadable := s.Unreadable(selector, "")
-	switch {
-	case request.Entries != nil:
-		unreadable = slices.Values(request.Entries)
-		initial = matching(selector, slices.Values(request.Entries))
-	case request.Initial:
-		w.after = s.revision
-		initial = s.Select(selector, "")
+	w := &Watcher{dispatcher: d, selector: selector, client: quota.ClientOf(ctx), result: make(chan watch.Event, buffer), revisionEnd: math.MinInt64}
+	w.ctx, w.cancel = context.WithCancel(ctx)
+	s, nextBookmark, err := c.admit(w, request, selector.identity())
+	if errors.Is(err, errCoversUnreadable) {
+		err = c.config.ReadError(Failures(s.Unreadable(selector, "")))
 	}
-	position, err := d.admit(w.after, unreadable)
 	if err != nil {
+		w.cancel()
 		return nil, err
 	}
-	if !d.audience.add(w, identity) {
-		d.metrics.Refused("selectors")
-		return nil, apierrors.NewTooManyRequests(fmt.Sprintf(
-			"the watchers of %s have too many distinct selectors that no equality term tells apart", d.config.Resource), 1)
-	}
-
-	w.openedAt = s.position
-	w.ctx, w.cancel = context.WithCancel(ctx)
-	d.counts[starting]++
-	if selector.shard != nil {
-		stock.RecordShardedWatchStarted(d.config.Resource)
-	}
-	if request.Bookmarks {
-		deadline, _ := ctx.Deadline()
-		d.bookmarks.Add(w, time.Now(), deadline)
-	}
-	d.leaveBehind(w, starting, position, &opening{initial: initial, sendInitial: request.SendInitial, endBookmark: request.EndBookmark, onStarted: request.OnStarted})
 	// The handler does not call Stop if it fails early.
 	context.AfterFunc(w.ctx, w.Stop)
+	c.announceBookmark(time.Now(), nextBookmark)
 	return w, nil
 }
 
-// admit returns the position at which a watch from the revision begins, or why it cannot.
-func (d *dispatcher) admit(after int64, covered iter.Seq[*Entry]) (int64, error) {
-	if errors.Is(d.closedBy, errClosed) {
-		return 0, apierrors.NewTooManyRequests("the cache is shutting down", 1)
+// admit is the part of Watch that needs the dispatcher's lock, which keeps dispatch, and so the
+// start of history, from passing the snapshot. It returns that snapshot.
+func (c *Cache) admit(w *Watcher, request WatchRequest, identity string) (s *Snapshot, nextBookmark time.Time, err error) {
+	d := c.dispatcher
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	s, w.after = c.Snapshot(), request.After
+	first := &prelude{sendInitial: request.SendInitial, endBookmark: request.EndBookmark, onStarted: request.OnStarted}
+	switch {
+	case request.Entries != nil:
+		first.initial = matching(w.selector, slices.Values(request.Entries))
+	case request.Initial:
+		w.after, first.initial = s.revision, s.Select(w.selector, "")
 	}
-	if d.closedBy != nil {
-		return 0, d.closedBy
+	position, inHistory := d.history.after(w.after)
+	switch {
+	case errors.Is(d.closedBy, errClosed):
+		err = apierrors.NewTooManyRequests("the cache is shutting down", 1)
+	case d.closedBy != nil:
+		err = d.closedBy
+	case request.Entries == nil && s.unreadable.count("", w.selector.start, w.selector.end) > 0:
+		err = errCoversUnreadable
+	case !inHistory:
+		err = apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %d (%d)", w.after, d.history.extent().floor))
+	default:
+		if err = d.places.Take(w.client); err != nil {
+			d.metrics.Refused("watchers")
+		}
 	}
-	if d.counts[starting]+d.counts[live]+d.counts[lagging]+int(d.finishing.Load()) >= d.config.MaxWatchers {
-		d.metrics.Refused("watchers")
-		return 0, apierrors.NewTooManyRequests(fmt.Sprintf("%s has reached its limit of %d watchers", d.config.Resource, d.config.MaxWatchers), 1)
+	if err != nil {
+		return s, nextBookmark, err
 	}
-	if err := d.config.ReadError(Failures(covered)); err != nil {
-		return 0, err
+
+	d.audience.add(w, identity)
+	w.bell, w.openedAt = w.group.bell, s.position
+	d.counts[starting]++
+	if w.selector.shard != nil {
+		stock.RecordShardedWatchStarted(d.config.Resource)
 	}
-	position, ok := d.history.after(after)
-	if !ok {
-		return 0, apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %d (%d)", after, d.history.extent().floor))
+	if request.Bookmarks {
+		now := time.Now()
+		deadline, _ := w.ctx.Deadline()
+		d.bookmarks.Add(w, now, deadline)
+		nextBookmark = d.bookmarks.Next(now)
 	}
-	return position, nil
+	d.leaveBehind(w, starting, position, first)
+	return s, nextBookmark, nil
 }
 
 // ResultChan implements watch.Interface.
@@ -201,19 +209,22 @@ func (w *Watcher) offer(event watch.Event) bool {
 	}
 }
 
-func (w *Watcher) sent(ev *event, position int64) {
-	w.revisionEnd = position + 1 + int64(ev.following)
+// upToDate reports whether the watcher has had all that was dispatched. If so, nothing else
+// sends to it for as long as dispatcher.mu, which it needs, is held.
+func (w *Watcher) upToDate() bool {
+	return w.state == live || w.state == selfServed && w.bell.answeredBy(w)
 }
 
 // end ends a watcher in any state. It needs mu.
 func (d *dispatcher) end(w *Watcher, cause error) {
 	switch w.state {
 	case ended:
-	case starting, lagging:
+	case starting, selfServed, lagging:
 		w.interrupt(cause)
 	case live:
 		if errors.Is(cause, errClosed) || w.offer(apiwatch.ErrorEvent(cause)) {
 			d.setState(w, ended)
+			d.places.Return(w.client)
 			close(w.result)
 			w.cancel()
 			return
@@ -235,6 +246,8 @@ func (d *dispatcher) setState(w *Watcher, state watcherState) {
 		d.behind[w] = struct{}{}
 	} else {
 		delete(d.behind, w)
+	}
+	if state == live || state == ended {
 		w.interrupt = nil
 	}
 	if state == ended {

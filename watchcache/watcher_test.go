@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -104,8 +103,8 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		config := testConfig()
 		config.MaxWatchers = 3
 		f := start(t, config, 2*broadBuffer)
-		ctx, cancel := context.WithCancel(t.Context())
-		for i, label := range []string{"", "a in (1,2)", "b=1", "c=1"} {
+		ctx, cancel := context.WithCancel(overHTTP(t))
+		for i, label := range []string{"", "a in (1,2)", "b=1," + absent("x", maxSharedWeight), "c=1"} {
 			_, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, label), Initial: true, Bookmarks: true})
 			if refused := apierrors.IsTooManyRequests(err); refused != (i == 3) {
 				t.Fatalf("watcher %d: %v", i, err)
@@ -113,7 +112,7 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		}
 		cancel()
 		synctest.Wait()
-		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.filed)+len(d.audience.load)+len(d.audience.inUse)+len(d.behind) > 0 {
+		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.scopes)+len(d.behind) > 0 {
 			t.Errorf("left behind: %v, %+v", d.census(), d.audience)
 		}
 	})
@@ -192,27 +191,6 @@ func TestBackfillServesWatchesAndListsFromBeforeTheFill(t *testing.T) {
 	})
 }
 
-func TestIndexesAreCappedAndDroppedWhenIdle(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		f := start(t, testConfig(), 2*cheapScan)
-		useful := selectorOf(t, prefix, "n=7")
-		f.Index(useful)
-		for i := range 3 * maxIndexes {
-			f.Index(selectorOf(t, prefix, fmt.Sprintf("junk%d=1", i)))
-		}
-		if got := f.Stats().Indexes; got != maxIndexes {
-			t.Fatalf("%d indexes", got)
-		}
-		for range 6 {
-			time.Sleep(time.Minute)
-			f.Index(useful)
-		}
-		if best, ok := f.Snapshot().narrowest(useful, prefix); !ok || best.candidates != 1 || f.Stats().Indexes != 1 {
-			t.Errorf("%d indexes, and %d candidates", f.Stats().Indexes, best.candidates)
-		}
-	})
-}
-
 func TestAWatchHasStartedOnceItsOwnPastIsOut(t *testing.T) {
 	for _, request := range []WatchRequest{{Initial: true}, {After: 1}} {
 		synctest.Test(t, func(t *testing.T) {
@@ -242,41 +220,28 @@ func TestAnEndedWatcherCountsUntilItsErrorIsRead(t *testing.T) {
 		stuck := f.watch(WatchRequest{After: 1})
 		f.churn(2 * broadBuffer)
 		time.Sleep(2 * time.Minute)
-		if _, err := f.Watch(t.Context(), WatchRequest{Selector: f.Everything(), Initial: true}); !apierrors.IsTooManyRequests(err) {
+		if _, err := f.Watch(overHTTP(t), WatchRequest{Selector: f.Everything(), Initial: true}); !apierrors.IsTooManyRequests(err) {
 			t.Errorf("got %v", err)
 		}
 		expect(t, lastOf(drain(stuck), 2), "ERROR 410", "closed")
-		synctest.Wait()
-		f.watch(WatchRequest{Initial: true})
+		if _, err := f.Watch(overHTTP(t), WatchRequest{Selector: f.Everything(), Initial: true}); err != nil {
+			t.Errorf("once it is read: %v", err)
+		}
 	})
 }
 
-func TestSelectorsThatSlowEveryEventAreLimited(t *testing.T) {
+func TestABackfilledWatchThatHasSentNothingClosesCleanly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := start(t, testConfig(), 0)
-		open := func(name string, requirements int) (*Watcher, error) {
-			var terms []string
-			for i := range requirements {
-				terms = append(terms, fmt.Sprintf("!%s%d", name, i))
-			}
-			return f.Watch(t.Context(), WatchRequest{After: 1, Selector: selectorOf(t, prefix, strings.Join(terms, ","))})
-		}
-		if _, err := open("huge", maxLoad+1); !apierrors.IsBadRequest(err) {
-			t.Errorf("one huge selector: %v", err)
-		}
-		first, err := open("a", maxLoad)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if _, err := open("b", 1); !apierrors.IsTooManyRequests(err) {
-			t.Errorf("beyond the limit: %v", err)
-		}
-		f.watch(WatchRequest{After: 1})
-		f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix, "indexed=1")})
-		f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"tenant/", "!b")})
-		first.Stop()
-		if _, err := open("b", 1); err != nil {
-			t.Errorf("after the first has left: %v", err)
-		}
+		f := &fixture{Cache: New(testConfig()), t: t}
+		a, b := f.entry(newThing("ns/a", ""), 7), f.entry(newThing("ns/b", ""), 8)
+		f.Load([]*Entry{a, b})
+		f.Start(10)
+		f.Backfill([]Change{{Revision: 7, Entry: a}, {Revision: 8, Entry: b}}, 5, 10)
+		selector, probe := probed(t, prefix, "wanted=yes")
+		probe.gate = make(chan struct{})
+		w := f.watch(WatchRequest{After: 5, Selector: selector})
+		f.close(nil)
+		close(probe.gate)
+		expect(t, drain(w), "closed")
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/endpoints/request"
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -79,7 +80,8 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		// None is ever read: a third is stuck in its initial events, a third falls behind, a third has nothing to get.
 		now := testenv.RV(s.etcd.Revision())
 		queries := []testenv.Query{testenv.Query{}.WatchList(), {RV: now}, {RV: now, Namespace: "quiet"}}
-		ctx, vanish := context.WithCancel(t.Context())
+		// Callers in the process have no limit, so these come from a server that does not authenticate.
+		ctx, vanish := context.WithCancel(request.WithRequestInfo(t.Context(), &request.RequestInfo{}))
 		for i := range limit {
 			_, err := r.WatchPods(ctx, queries[i%len(queries)])
 			expect.NoError(t, err)
@@ -98,7 +100,7 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 }
 
 func TestFloodOfSelectorsIsServedUnindexed(t *testing.T) {
-	const selectors, maxIndexes = 300, 16
+	const selectors, maxIndexes = 300, 4
 	s := newScene(t)
 	pods := testenv.ManyPods("ns", selectors, 0)
 	for i, pod := range pods {

@@ -12,7 +12,9 @@ type Config struct {
 	// MaxResources is how many resources a request may name. The default is 16.
 	MaxResources int
 	// MaxStreams is how many streams may be open; further requests get 429. As long-running
-	// requests they are exempt from the server's own limits. The default is 1,000.
+	// requests they are exempt from the server's own limits. One user may have three quarters of
+	// what the others leave, and system:masters and the loopback client are never refused. The
+	// default is 1,000.
 	MaxStreams int
 	// Heartbeat is the longest silence on a stream. The default is 15 seconds.
 	Heartbeat time.Duration

@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -111,10 +112,11 @@ func newREST(store *testenv.Store) podREST {
 	}}
 }
 
-// server serves a Handler to the user "sailor".
+// server serves a Handler to its user, who is "sailor" at first.
 type server struct {
 	*httptest.Server
 	handler *stream.Handler
+	user    atomic.Pointer[user.DefaultInfo]
 	// returned gets a value for each request that has ended.
 	returned chan struct{}
 }
@@ -129,8 +131,9 @@ func serve(t *testing.T, authz authorizer.UnconditionalAuthorizer, config stream
 	h, err := stream.New(authz, config, group)
 	expect.NoError(t, err)
 	s := &server{handler: h, returned: make(chan struct{}, 1000)}
+	s.user.Store(&user.DefaultInfo{Name: "sailor"})
 	s.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		h.ServeHTTP(w, req.WithContext(request.WithUser(req.Context(), &user.DefaultInfo{Name: "sailor"})))
+		h.ServeHTTP(w, req.WithContext(request.WithUser(req.Context(), s.user.Load())))
 		s.returned <- struct{}{}
 	}))
 	s.EnableHTTP2 = http2

@@ -3,12 +3,10 @@ package stream
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"runtime/debug"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -18,9 +16,11 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
-// eventBuffer is how many events may wait between a stream's followers and its writer.
+// eventBuffer is how many events may wait between a stream's relays and its writer.
 const eventBuffer = 64
 
 // Handler serves streams. It expects the user in the request's context, where the server's
@@ -30,10 +30,12 @@ type Handler struct {
 	config     Config
 	catalog    catalog
 
-	streams atomic.Int64
 	// open ends with Close.
 	open  context.Context
 	close context.CancelFunc
+
+	mu      sync.Mutex // guards streams
+	streams *quota.Quota
 }
 
 // New returns a handler for every resource of the groups that can be listed and watched. Most
@@ -50,6 +52,7 @@ func New(authz authorizer.UnconditionalAuthorizer, config Config, groups ...*gen
 	if h.catalog, err = newCatalog(groups); err != nil {
 		return nil, err
 	}
+	h.streams = quota.New(h.config.MaxStreams, "the server", "streams")
 	h.open, h.close = context.WithCancel(context.Background())
 	return h, nil
 }
@@ -82,10 +85,11 @@ func (h *Handler) serve(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return apierrors.NewBadRequest(err.Error())
 	}
-	defer h.streams.Add(-1)
-	if h.streams.Add(1) > int64(h.config.MaxStreams) {
-		return apierrors.NewTooManyRequests(fmt.Sprintf("the server has reached its limit of %d streams", h.config.MaxStreams), 1)
+	client := quota.ClientOf(req.Context())
+	if err := h.admit(client); err != nil {
+		return err
 	}
+	defer h.release(client)
 	for _, t := range targets {
 		if err := h.authorize(req.Context(), t); err != nil {
 			return err
@@ -94,17 +98,29 @@ func (h *Handler) serve(w http.ResponseWriter, req *http.Request) error {
 	return h.stream(req.Context(), w, targets)
 }
 
+func (h *Handler) admit(client quota.Client) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.streams.Take(client)
+}
+
+func (h *Handler) release(client quota.Client) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.streams.Return(client)
+}
+
 func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*target) error {
-	var followers sync.WaitGroup
-	defer followers.Wait()
+	var relays sync.WaitGroup
+	defer relays.Wait()
 	ctx, cancel := context.WithTimeout(ctx, wait.Jitter(h.config.MaxDuration/2, 1))
 	defer cancel()
 	defer context.AfterFunc(h.open, cancel)()
 
 	events, opened := make(chan event, eventBuffer), make(chan error, len(targets))
 	for i, t := range targets {
-		f := &follower{target: t, index: i, position: t.start, stale: t.stale, events: events, opened: opened}
-		followers.Go(func() {
+		r := &relay{target: t, index: i, cursor: t.start, stale: t.stale, events: events, opened: opened}
+		relays.Go(func() {
 			// The server's own recovery covers only the request's goroutine.
 			defer func() {
 				if p := recover(); p != nil {
@@ -112,10 +128,10 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 					cancel()
 				}
 			}()
-			f.run(t.context(ctx))
+			r.run(t.context(ctx))
 		})
 	}
-	if err := h.awaitOpening(ctx, opened, len(targets)); err != nil {
+	if err := h.awaitWatches(ctx, opened, len(targets)); err != nil {
 		return err
 	}
 	c := newConnection(ctx, w, h.config.WriteTimeout)
@@ -126,9 +142,9 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 	return nil
 }
 
-// awaitOpening returns a registry's refusal of the request, while that can still be the HTTP
+// awaitWatches returns a registry's refusal of the request, while that can still be the HTTP
 // status. Other failures become events, because a browser would not retry after a status.
-func (h *Handler) awaitOpening(ctx context.Context, opened <-chan error, watches int) error {
+func (h *Handler) awaitWatches(ctx context.Context, opened <-chan error, watches int) error {
 	patience := time.After(h.config.Heartbeat)
 	for range watches {
 		select {

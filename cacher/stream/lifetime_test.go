@@ -5,11 +5,15 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
 	"k8s.io/apiserver/pkg/registry/rest"
 
@@ -55,6 +59,44 @@ func TestADisconnectFreesEverything(t *testing.T) {
 	s.awaitReturn(t)
 	f.awaitWatchers(t, 0)
 	s.open(t, "", podsPath).expect(t, "0 SYNCED")
+}
+
+func TestNoUserTakesAllStreams(t *testing.T) {
+	s := newFixture(t).serve(t, stream.Config{MaxStreams: 4})
+	for range 3 {
+		s.open(t, "", podsPath)
+	}
+	s.expectRefusal(t, query(podsPath), "", http.StatusTooManyRequests, `limit of 4 streams, of which user "sailor" holds 3`)
+	s.user.Store(&user.DefaultInfo{Name: "pilot"})
+	s.open(t, "", podsPath).expect(t, "0 SYNCED")
+	s.user.Store(&user.DefaultInfo{Name: "cook"})
+	s.expectRefusal(t, query(podsPath), "", http.StatusTooManyRequests, "limit of 4 streams")
+	for _, exempt := range []*user.DefaultInfo{{Name: "captain", Groups: []string{user.SystemPrivilegedGroup}}, {Name: user.APIServerUser}} {
+		s.user.Store(exempt)
+		s.open(t, "", podsPath).expect(t, "0 SYNCED")
+	}
+}
+
+// failingREST fails every watch as a broken webhook would, and counts its lists.
+type failingREST struct {
+	podREST
+	lists *atomic.Int64
+}
+
+func (failingREST) Watch(context.Context, *internalversion.ListOptions) (watch.Interface, error) {
+	return nil, apierrors.NewInternalError(testenv.ErrWebhookDown)
+}
+
+func (r failingREST) List(ctx context.Context, options *internalversion.ListOptions) (runtime.Object, error) {
+	r.lists.Add(1)
+	return r.podREST.List(ctx, options)
+}
+
+func TestAnInternalErrorIsNotTakenForALackOfWatchList(t *testing.T) {
+	failing := failingREST{newREST(newFixture(t).pods), new(atomic.Int64)}
+	s := serve(t, authorizerfactory.NewAlwaysAllowAuthorizer(), stream.Config{}, groupOf(map[string]rest.Storage{"pods": failing}), true)
+	s.open(t, "", podsPath).expect(t, "0 ERROR", "0 ERROR")
+	expect.Equal(t, "lists", failing.lists.Load(), 0)
 }
 
 func TestStreamsEndCleanly(t *testing.T) {

@@ -38,12 +38,12 @@ func (h *Handler) parseRequest(req *http.Request) ([]*target, error) {
 	}
 	// A browser reconnects to the URL that it began with, so the header is the more recent.
 	if id := cmp.Or(req.Header.Get("Last-Event-ID"), query.Get("lastEventId")); id != "" {
-		positions, err := parseID(id, fingerprint(targets), len(targets))
+		cursors, err := parseID(id, fingerprint(targets), len(targets))
 		if err != nil {
 			return nil, fmt.Errorf("last event id %.200q: %w", id, err)
 		}
-		for i, p := range positions {
-			targets[i].start, targets[i].stale = p, p == position{}
+		for i, p := range cursors {
+			targets[i].start, targets[i].stale = p, p == cursor{}
 		}
 	}
 	return targets, nil

@@ -29,7 +29,7 @@ type target struct {
 	labels labels.Selector
 	fields fields.Selector
 	// start is where the client is. With an interrupted snapshot, stale says that it holds part of one.
-	start position
+	start cursor
 	stale bool
 }
 

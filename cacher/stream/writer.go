@@ -25,13 +25,13 @@ const (
 	heartbeat = ": heartbeat\n\n"
 )
 
-// event is what a follower hands to the writer.
+// event is what a relay hands to the writer.
 type event struct {
 	index  int
 	kind   watch.EventType
 	object runtime.Object // nil for a marker
-	// position is the client's once it has the event.
-	position position
+	// cursor is the client's once it has the event.
+	cursor cursor
 }
 
 // writer puts the events of all targets into the wire format. It alone knows what has been
@@ -42,7 +42,7 @@ type writer struct {
 	// names has the JSON members that name each target.
 	names       []string
 	fingerprint string
-	positions   []position
+	cursors     []cursor
 
 	batch, object bytes.Buffer
 }
@@ -52,7 +52,7 @@ func newWriter(out io.Writer, targets []*target) *writer {
 	for i, t := range targets {
 		path, _ := json.Marshal(t.info.Path) // Any string can be marshaled.
 		w.names = append(w.names, fmt.Sprintf(`"resource":%s,"index":%d`, path, i))
-		w.positions = append(w.positions, t.start)
+		w.cursors = append(w.cursors, t.start)
 	}
 	return w
 }
@@ -78,7 +78,7 @@ func (w *writer) run(ctx context.Context, events <-chan event, silence time.Dura
 			if err := w.add(e); err != nil {
 				klog.FromContext(ctx).Error(err, "Cannot encode an object for a stream", "resource", w.targets[e.index].info.Path)
 				// The stream must not get past the event, so it ends as a normal watch would.
-				_ = w.add(event{index: e.index, kind: watch.Error, object: responsewriters.ErrorToAPIStatus(err), position: w.positions[e.index]})
+				_ = w.add(event{index: e.index, kind: watch.Error, object: responsewriters.ErrorToAPIStatus(err), cursor: w.cursors[e.index]})
 				return w.flush()
 			}
 		}
@@ -97,15 +97,15 @@ func (w *writer) add(e event) (err error) {
 	if err != nil {
 		return err
 	}
-	w.positions[e.index] = e.position
+	w.cursors[e.index] = e.cursor
 	b := append(w.batch.AvailableBuffer(), "id: "...)
-	b = appendID(b, w.fingerprint, w.positions)
+	b = appendID(b, w.fingerprint, w.cursors)
 	b = fmt.Appendf(b, "\ndata: {\"type\":%q,%s", e.kind, w.names[e.index])
 	switch {
 	case e.object != nil:
 		b = appendOneLine(append(b, `,"object":`...), w.object.Bytes())
 	case e.kind != reset:
-		b = fmt.Appendf(b, `,"resourceVersion":"%d"`, e.position.revision)
+		b = fmt.Appendf(b, `,"resourceVersion":"%d"`, e.cursor.revision)
 	}
 	w.batch.Write(append(b, "}\n\n"...))
 	return nil

@@ -8,30 +8,30 @@ import (
 	"strings"
 )
 
-// position is how much of one resource a client has been sent. The zero value is "no whole snapshot".
+// cursor is how much of one resource a client has been sent. The zero value is "no whole snapshot".
 //
 // One etcd revision can change many objects, and nothing marks the last of its events. So after an
-// event the position counts those sent of its revision. Their order is etcd's, the same on every replica.
-type position struct {
+// event the cursor counts those sent of its revision. Their order is etcd's, the same on every replica.
+type cursor struct {
 	revision int64
 	// events is 0 once the whole revision is known to have been sent.
 	events int64
 }
 
 // whole returns the last revision of which nothing is missing.
-func (p position) whole() int64 {
+func (p cursor) whole() int64 {
 	if p.events > 0 {
 		return p.revision - 1
 	}
 	return p.revision
 }
 
-// after returns the position that an event of the revision leads to.
-func (p position) after(revision int64) position {
+// after returns the cursor that an event of the revision leads to.
+func (p cursor) after(revision int64) cursor {
 	if revision == p.revision {
-		return position{revision, p.events + 1}
+		return cursor{revision, p.events + 1}
 	}
-	return position{revision, 1}
+	return cursor{revision, 1}
 }
 
 // fingerprint tells lists of targets apart, so that an id cannot resume the wrong ones by mistake.
@@ -44,9 +44,9 @@ func fingerprint(targets []*target) string {
 }
 
 // appendID writes an event id: the fingerprint, then ".REVISION" or ".REVISION-EVENTS" for each target.
-func appendID(b []byte, fingerprint string, positions []position) []byte {
+func appendID(b []byte, fingerprint string, cursors []cursor) []byte {
 	b = append(b, fingerprint...)
-	for _, p := range positions {
+	for _, p := range cursors {
 		b = strconv.AppendInt(append(b, '.'), p.revision, 10)
 		if p.events > 0 {
 			b = strconv.AppendInt(append(b, '-'), p.events, 10)
@@ -55,15 +55,15 @@ func appendID(b []byte, fingerprint string, positions []position) []byte {
 	return b
 }
 
-func parseID(id, fingerprint string, targets int) ([]position, error) {
+func parseID(id, fingerprint string, targets int) ([]cursor, error) {
 	parts := strings.SplitN(id, ".", targets+2)
 	if len(parts) != targets+1 || parts[0] != fingerprint {
 		return nil, errors.New("it is not from a stream of these resources and selectors, in this order")
 	}
-	positions := make([]position, targets)
+	cursors := make([]cursor, targets)
 	for i, part := range parts[1:] {
 		revision, events, partial := strings.Cut(part, "-")
-		p := &positions[i]
+		p := &cursors[i]
 		var ok bool
 		if p.revision, ok = parseCount(revision); ok && partial {
 			// Revision 1 has no events, and a watch from 0 would not be a resumption.
@@ -74,7 +74,7 @@ func parseID(id, fingerprint string, targets int) ([]position, error) {
 			return nil, fmt.Errorf("%.40q is not a position", part)
 		}
 	}
-	return positions, nil
+	return cursors, nil
 }
 
 func parseResourceVersion(text string) (int64, error) {

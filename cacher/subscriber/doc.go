@@ -16,9 +16,9 @@
 //
 // # Resynchronization
 //
-// A subscription has no store and no queue: it remembers the name, UID and revision of each
-// object that it has reported. If it falls out of the cache's history, or the cache is rebuilt, it
-// compares those with a new snapshot and reports what was deleted, added and changed meanwhile.
-// The old state of such an object is read back from the cache's history or from etcd's. Where
-// that is gone too, a placeholder stands in for it: see [IsPlaceholder].
+// A subscription has no store and no queue: it remembers the name, UID, revision and a digest of
+// each object that it has reported. If it falls out of the cache's history, or the cache is rebuilt
+// or replaced, it compares those with a new snapshot and reports what was deleted, added and
+// changed meanwhile. The old state of such an object is read back from the cache's history or from
+// etcd's. Where that is gone too, a placeholder stands in for it: see [IsPlaceholder].
 package subscriber

@@ -20,26 +20,32 @@ const recallTimeout = 5 * time.Second
 // handler's pace, and end with the first that fails: the others would ask for the same revision.
 type past[T Object] struct {
 	resource *cacher.Resource
-	position int64
+	// revision is one at which all that was reported before it was still current.
+	revision int64
 	lost     bool
 }
 
-// recall returns the object in a known version, or else a placeholder.
-func (p *past[T]) recall(ctx context.Context, key string, v version) T {
+// recall returns the object as it was reported, or else a placeholder.
+func (p *past[T]) recall(ctx context.Context, key string, v reported) T {
 	name, _ := cache.ParseObjectName(key) // It was made from one.
 	if !p.lost {
-		items, err := p.read(ctx, name, max(p.position, v.revision))
+		items, err := p.read(ctx, name, max(p.revision, v.revision))
 		if err != nil {
 			p.lost = true
 			klog.FromContext(ctx).V(2).Info("A subscriber gets placeholders for old states", "cause", err)
 		}
-		// After etcd has been restored, the revision may show something else.
+		// After a restore of etcd or a change of definition, the revision may show something else.
 		if len(items) == 1 {
-			if _, found := identify(items[0]); found == v {
+			if _, found := identify(items[0]); found == v.version && shows[T](items[0], v) {
 				return own[T](items[0])
 			}
 		}
 	}
+	return p.placeholder(key, v.version)
+}
+
+func (p *past[T]) placeholder(key string, v version) T {
+	name, _ := cache.ParseObjectName(key) // It was made from one.
 	placeholder := p.resource.New().(T)
 	placeholder.SetNamespace(name.Namespace)
 	placeholder.SetName(name.Name)

@@ -10,27 +10,35 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
-// reporter turns snapshots and events into calls of a handler. It belongs to the subscription's goroutine.
+// reporter turns diffs and events into calls of a handler. It belongs to the subscription's goroutine.
 type reporter[T Object] struct {
 	handler callbacks[T]
 	guard   *guard
 	// known is what the handler has been told exists. Each of those states was still current at
-	// position, or was made later.
-	known    map[string]version
-	position int64
-	synced   chan struct{}
+	// revision, or was made later.
+	known    map[string]reported
+	revision int64
+	// latest is the revision of the last diff or event.
+	latest int64
+	synced chan struct{}
 }
 
-func (r *reporter[T]) reportSnapshot(ctx context.Context, resource *cacher.Resource, s *snapshot) {
-	past := &past[T]{resource: resource, position: r.position}
-	for _, key := range slices.Sorted(maps.Keys(s.gone)) {
-		r.remove(ctx, key, true, func() T { return past.recall(ctx, key, s.gone[key]) })
+func (r *reporter[T]) reportDiff(ctx context.Context, resource *cacher.Resource, d *diff[T]) {
+	past := &past[T]{resource: resource, revision: r.revision}
+	for _, key := range slices.Sorted(maps.Keys(d.gone)) {
+		r.remove(ctx, key, true, func() T { return past.recall(ctx, key, d.gone[key]) })
 	}
-	for i, obj := range s.changed {
-		r.put(ctx, obj, func(key string, before version) T { return past.recall(ctx, key, before) })
-		s.changed[i] = nil
+	for i, obj := range d.changed {
+		r.put(ctx, obj, func(key string, before reported) T {
+			if before.revision == revisionOf(obj.GetResourceVersion()) {
+				// Only its decoding has changed, and nothing decodes the old way any more.
+				return past.placeholder(key, before.version)
+			}
+			return past.recall(ctx, key, before)
+		})
+		d.changed[i] = nil
 	}
-	r.position = s.revision
+	r.revision, r.latest = d.revision, d.revision
 	if isClosed(r.synced) || ctx.Err() != nil {
 		return
 	}
@@ -43,39 +51,43 @@ func (r *reporter[T]) reportSnapshot(ctx context.Context, resource *cacher.Resou
 func (r *reporter[T]) reportEvent(ctx context.Context, resource *cacher.Resource, kind watch.EventType, obj Object) {
 	revision := revisionOf(obj.GetResourceVersion())
 	if kind == watch.Bookmark {
-		r.position = revision
+		r.revision = revision
 		return
 	}
 	// More events of this revision may follow.
-	r.position = revision - 1
+	r.revision, r.latest = revision-1, revision
 	if kind == watch.Deleted {
 		key, _ := identify(obj)
 		r.remove(ctx, key, false, func() T { return own[T](obj) })
 		return
 	}
-	r.put(ctx, obj, func(key string, before version) T {
+	r.put(ctx, obj, func(key string, before reported) T {
 		if cached, ok := obj.(cacher.EventObject); ok {
 			if previous, ok := cached.Previous().(T); ok {
 				return previous
 			}
 		}
-		return (&past[T]{resource: resource, position: r.position}).recall(ctx, key, before)
+		return (&past[T]{resource: resource, revision: r.revision}).recall(ctx, key, before)
 	})
 }
 
 // put reports an object as added or updated, depending on what the handler knows.
-func (r *reporter[T]) put(ctx context.Context, obj Object, old func(key string, before version) T) {
+func (r *reporter[T]) put(ctx context.Context, obj Object, old func(key string, before reported) T) {
 	key, now := identify(obj)
 	before, exists := r.known[key]
-	r.known[key] = now
-	switch {
-	case ctx.Err() != nil:
-	case !exists && r.handler.add != nil:
-		added := own[T](obj)
-		r.guard.run(ctx, call{"OnAdd", key}, func() { r.handler.add(added, !isClosed(r.synced)) })
-	case exists && r.handler.update != nil:
-		oldObj, newObj := old(key, before), own[T](obj)
+	r.known[key] = reported{version: now}
+	if ctx.Err() != nil || r.handler.update == nil && (exists || r.handler.add == nil) {
+		return
+	}
+	newObj := own[T](obj)
+	if r.handler.update != nil {
+		r.known[key] = reported{version: now, content: digestOf(newObj)}
+	}
+	if exists {
+		oldObj := old(key, before)
 		r.guard.run(ctx, call{"OnUpdate", key}, func() { r.handler.update(oldObj, newObj) })
+	} else if r.handler.add != nil {
+		r.guard.run(ctx, call{"OnAdd", key}, func() { r.handler.add(newObj, !isClosed(r.synced)) })
 	}
 }
 

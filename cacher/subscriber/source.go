@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -16,10 +17,6 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
-// fromCache is the resource version that asks for whatever the cache holds. Snapshots and reads
-// both use it, so that a read is never behind what a handler has been told.
-const fromCache = "0"
-
 // Object is a pointer to an API type, such as *v1.Pod or *unstructured.Unstructured.
 type Object interface {
 	runtime.Object
@@ -28,8 +25,9 @@ type Object interface {
 
 // Source is the typed view of one resource. It is safe for concurrent use and has nothing to close.
 type Source[T Object] struct {
-	cacher *cacher.Cacher
-	name   schema.GroupResource
+	cacher  *cacher.Cacher
+	name    schema.GroupResource
+	binding atomic.Pointer[binding]
 }
 
 // For returns the source of a resource whose registry has been set up. T is the type that the
@@ -46,34 +44,48 @@ func For[T Object](c *cacher.Cacher, resource schema.GroupResource) (*Source[T],
 }
 
 // resolve is called for each use, as a custom resource's storage is replaced when its definition changes.
-func (s *Source[T]) resolve() (*cacher.Resource, error) {
-	r, err := s.cacher.Resource(s.name)
-	if err != nil {
-		return nil, err
+func (s *Source[T]) resolve() (*binding, error) {
+	for {
+		old := s.binding.Load()
+		r, err := s.cacher.Resource(s.name)
+		if err != nil {
+			return nil, err
+		}
+		if old != nil && old.Storage == r.Storage {
+			return old, nil
+		}
+		if _, ok := r.New().(T); !ok {
+			return nil, fmt.Errorf("resource %q holds objects of type %T, not %s", s.name, r.New(), reflect.TypeFor[T]())
+		}
+		b := newBinding(r)
+		if old == nil {
+			b.caughtUp.Store(true)
+		} else {
+			old.end(errRebound)
+		}
+		if s.binding.CompareAndSwap(old, b) {
+			return b, nil
+		}
 	}
-	if _, ok := r.New().(T); !ok {
-		return nil, fmt.Errorf("resource %q holds objects of type %T, not %s", s.name, r.New(), reflect.TypeFor[T]())
-	}
-	return r, nil
 }
 
 // Get returns a copy of an object, or an API error such as NotFound. The namespace of a
 // cluster-scoped object is "".
 //
-// Like a lister it reads the cache, which is at least as recent as anything that a handler has
-// been told, but may not show a write that has only just returned.
+// Like a lister it reads the cache, which is at least as recent as anything that a handler of
+// this Source has been told, but may not show a write that has only just returned.
 func (s *Source[T]) Get(ctx context.Context, namespace, name string) (T, error) {
 	var none T
-	r, err := s.resolve()
+	b, err := s.resolve()
 	if err != nil {
 		return none, err
 	}
-	key, err := objectKey(r, namespace, name)
+	key, err := objectKey(b.Resource, namespace, name)
 	if err != nil {
 		return none, err
 	}
-	obj := r.New()
-	if err := r.Storage.Get(ctx, key, storage.GetOptions{ResourceVersion: fromCache}, obj); err != nil {
+	obj := b.New()
+	if err := b.Storage.Get(ctx, key, storage.GetOptions{ResourceVersion: b.readVersion(ctx)}, obj); err != nil {
 		return none, storageerrors.InterpretGetError(err, s.name, name)
 	}
 	return obj.(T), nil
@@ -81,15 +93,16 @@ func (s *Source[T]) Get(ctx context.Context, namespace, name string) (T, error) 
 
 // List returns copies of the selected objects at one revision, which is as recent as Get's.
 func (s *Source[T]) List(ctx context.Context, selection Selection) ([]T, error) {
-	r, err := s.resolve()
+	b, err := s.resolve()
 	if err != nil {
 		return nil, err
 	}
-	key, opts, err := selection.request(r)
+	key, opts, err := selection.request(b.Resource)
 	if err != nil {
 		return nil, err
 	}
-	shared, _, err := list[T](ctx, r, key, opts)
+	opts.ResourceVersion = b.readVersion(ctx)
+	shared, _, err := list[T](ctx, b.Resource, key, opts)
 	if err != nil {
 		return nil, storageerrors.InterpretListError(err, s.name)
 	}

@@ -52,30 +52,30 @@ func (s *Source[T]) subscribe(ctx context.Context, config Config, handler callba
 	if config.SlowAfter < 0 {
 		return nil, fmt.Errorf("SlowAfter must not be negative, but is %s", config.SlowAfter)
 	}
-	r, err := s.resolve()
+	b, err := s.resolve()
 	if err != nil {
 		return nil, err
 	}
-	if _, _, err := config.Selection.request(r); err != nil {
+	if _, _, err := config.Selection.request(b.Resource); err != nil {
 		return nil, err
 	}
 	logger := klog.FromContext(ctx).WithValues("resource", s.name.String(), "subscriber", config.Name)
 	ctx, stop := context.WithCancel(klog.NewContext(ctx, logger))
 	sub := &Subscription{stop: stop, ended: ctx.Done(), synced: make(chan struct{}), done: make(chan struct{})}
-	f := &follower[T]{
+	t := &tracker[T]{
 		source:    s,
 		selection: config.Selection,
 		reporter: reporter[T]{
 			handler: handler,
 			guard:   newGuard(logger, cmp.Or(config.SlowAfter, defaultSlowAfter)),
-			known:   map[string]version{},
+			known:   map[string]reported{},
 			synced:  sub.synced,
 		},
 	}
 	go func() {
 		defer close(sub.done)
 		defer stop()
-		f.run(ctx)
+		t.run(ctx)
 	}()
 	return sub, nil
 }

@@ -11,10 +11,22 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
-// version is all that a subscription remembers of an object, beside its key.
+// version names one stored value of a key.
 type version struct {
 	uid      types.UID
 	revision int64
+}
+
+// reported is all that a subscription remembers of an object, beside its key.
+type reported struct {
+	version
+	// content is zero for a handler that takes no updates.
+	content digest
+}
+
+// shows reports whether an object of the same version also has the same content.
+func shows[T Object](obj Object, r reported) bool {
+	return r.content == 0 || digestOf(own[T](obj)) == r.content
 }
 
 // identify clones the strings, which may point into the cache's copy of the whole object.
@@ -29,25 +41,25 @@ func revisionOf(resourceVersion string) int64 {
 	return revision
 }
 
-// snapshot is how the selection at one revision differs from what a handler knows.
+// diff is how the selection at one revision differs from what a handler knows.
 //
 // It is complete before the handler hears of it. A slow handler could otherwise lose its watch
 // halfway through every snapshot, and never learn of the later keys or of any deletion.
-type snapshot struct {
+type diff[T Object] struct {
 	revision int64
 	// changed has the new and the updated objects, which share their content with the cache.
 	changed []Object
 	// gone starts as all that is known, and loses each object that still exists.
-	gone map[string]version
+	gone map[string]reported
 }
 
-func newSnapshot(known map[string]version) *snapshot { return &snapshot{gone: maps.Clone(known)} }
+func newDiff[T Object](known map[string]reported) *diff[T] { return &diff[T]{gone: maps.Clone(known)} }
 
-func (s *snapshot) add(obj Object) {
+func (d *diff[T]) add(obj Object) {
 	key, now := identify(obj)
-	if before, ok := s.gone[key]; ok && before.uid == now.uid {
-		delete(s.gone, key)
-		if before.revision == now.revision {
+	if before, ok := d.gone[key]; ok && before.uid == now.uid {
+		delete(d.gone, key)
+		if before.revision == now.revision && shows[T](obj, before) {
 			return
 		}
 	}
@@ -55,5 +67,5 @@ func (s *snapshot) add(obj Object) {
 		// The copy is only a reference to the cache's entry, while the original may hold it unpacked.
 		obj = cached.DeepCopyObject().(Object)
 	}
-	s.changed = append(s.changed, obj)
+	d.changed = append(d.changed, obj)
 }

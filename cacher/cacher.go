@@ -103,11 +103,10 @@ func newCacher(opts []Option) *Cacher {
 	return c
 }
 
-// decorator ignores the key function, as etcd supplies the keys, and the trigger functions, as
-// all labels and fields are indexed when needed.
+// decorator ignores the key function, as etcd supplies the keys.
 func (c *Cacher) decorator(cached bool) generic.StorageDecorator {
 	return func(config *storagebackend.ConfigForResource, prefix string, _ generic.CacheKeyFunc, reverseKey storage.ReverseKeyFunc,
-		newFunc, newListFunc func() runtime.Object, getAttrs storage.AttrFunc, _ storage.IndexerFuncs, indexers *cache.Indexers,
+		newFunc, newListFunc func() runtime.Object, getAttrs storage.AttrFunc, triggers storage.IndexerFuncs, indexers *cache.Indexers,
 	) (storage.Interface, factory.DestroyFunc, error) {
 		if c.invalid != nil {
 			return nil, nil, c.invalid
@@ -116,7 +115,7 @@ func (c *Cacher) decorator(cached bool) generic.StorageDecorator {
 			return nil, nil, fmt.Errorf("storage for %s: the storage configuration is missing", prefix)
 		}
 		r := &Resource{Prefix: prefix, New: newFunc, NewList: newListFunc, GetAttrs: getAttrs, name: config.GroupResource}
-		closeStorage, err := c.open(r, etcd3.Config{Storage: config, ResourcePrefix: prefix, NewFunc: newFunc, ReverseKeyFunc: reverseKey}, indexers, cached)
+		closeStorage, err := c.open(r, etcd3.Config{Storage: config, ResourcePrefix: prefix, NewFunc: newFunc, ReverseKeyFunc: reverseKey}, declare(triggers, indexers), cached)
 		if err != nil {
 			return nil, nil, fmt.Errorf("storage for %s: %w", r.name, err)
 		}
@@ -129,7 +128,7 @@ func (c *Cacher) decorator(cached bool) generic.StorageDecorator {
 }
 
 // open sets r.Storage, and returns the function that closes it.
-func (c *Cacher) open(r *Resource, config etcd3.Config, indexers *cache.Indexers, cached bool) (func(), error) {
+func (c *Cacher) open(r *Resource, config etcd3.Config, declared declaredIndexes, cached bool) (func(), error) {
 	if cached {
 		if err := checkCacheConfig(r, config.Storage); err != nil {
 			return nil, err
@@ -143,7 +142,7 @@ func (c *Cacher) open(r *Resource, config etcd3.Config, indexers *cache.Indexers
 		r.Storage = etcd
 		return etcd.Close, nil
 	}
-	s := startStore(c, r, etcd, config.Storage, indexers)
+	s := startStore(c, r, etcd, config.Storage, declared)
 	r.Storage = s
 	return s.close, nil
 }

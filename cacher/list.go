@@ -83,7 +83,7 @@ func (s *store) listFromCache(ctx context.Context, session *session, l listReque
 		return err
 	}
 	if l.consistency == exact {
-		if snapshot = session.cache.At(l.revision); snapshot == nil {
+		if snapshot = session.cache.Rewind(l.revision, l.selector, l.opts.Predicate.Limit); snapshot == nil {
 			return missBeyondHistory
 		}
 	}
@@ -158,7 +158,7 @@ func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listR
 	// and etcd does not either. Only through an index that it declared does a registry expect better.
 	end.LastKey = entries[limit-1].Key()
 	next := end.LastKey + "\x00"
-	isDeclared := func(m storage.MatchValue) bool { return s.declared[m.IndexName] != nil }
+	isDeclared := func(m storage.MatchValue) bool { return slices.Contains(s.declared.forLists, m.IndexName) }
 	if l.consistency != exact && slices.ContainsFunc(l.opts.Predicate.MatcherIndex(ctx), isDeclared) {
 		end.More = len(take(snapshot.Select(l.selector, next), nil, 1)) > 0
 	} else {

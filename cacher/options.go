@@ -31,7 +31,9 @@ func WithMemoryBudget(bytes int64) Option {
 	return func(s *settings.Settings) { s.MemoryBudget = bytes }
 }
 
-// WithMaxWatchers bounds the open watches of each resource. Further ones get 429. The default is 100,000.
+// WithMaxWatchers bounds the open watches of each resource. Further ones get 429, as do those of a
+// user who has three quarters of what the others leave. system:masters, the server's loopback
+// client and callers in the process are counted, but never refused. The default is 100,000.
 func WithMaxWatchers(n int) Option {
 	return func(s *settings.Settings) { s.MaxWatchers = n }
 }
@@ -90,7 +92,7 @@ const (
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for history, shared bytes, decoded objects and wire frames over all resources, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
-	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource. Further ones get 429.")
+	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
 	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones get 429.")
 	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. 0 turns this off.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")

@@ -3,7 +3,9 @@ package cacher
 import (
 	"cmp"
 	"context"
+	"maps"
 	"math"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -36,8 +38,7 @@ type store struct {
 	cacheConfig    watchcache.Config
 	// transformed is set if values pass through a transformer, whose keys can go away.
 	transformed bool
-	// declared are the indexes that the registry asked for.
-	declared cache.Indexers
+	declared    declaredIndexes
 
 	// successor is set if the store replaces another, and replaced once another replaces it (lineage.go).
 	successor         bool
@@ -50,7 +51,21 @@ type store struct {
 	close    func()
 }
 
-func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebackend.ConfigForResource, indexers *cache.Indexers) *store {
+// declaredIndexes names the indexes that a registry asked for, as storage.FieldIndex and
+// storage.LabelIndex do. Its functions are not needed, as entries carry their labels and fields.
+type declaredIndexes struct{ forLists, forWatches []string }
+
+func declare(triggers storage.IndexerFuncs, indexers *cache.Indexers) (d declaredIndexes) {
+	if indexers != nil {
+		d.forLists = slices.Collect(maps.Keys(*indexers))
+	}
+	for field := range triggers {
+		d.forWatches = append(d.forWatches, storage.FieldIndex(field))
+	}
+	return d
+}
+
+func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebackend.ConfigForResource, declared declaredIndexes) *store {
 	s := &store{
 		Interface:      etcd,
 		etcd:           etcd,
@@ -59,6 +74,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 		resourcePrefix: r.Prefix,
 		successor:      c.replaces(r.name),
 		transformed:    config.Transformer != nil,
+		declared:       declared,
 		cacheConfig: watchcache.Config{
 			Resource:         r.name,
 			Prefix:           strings.TrimSuffix(r.Prefix, "/") + "/",
@@ -71,12 +87,10 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			HistoryMaxEvents: cmp.Or(c.settings.HistoryMaxEvents, config.WatchCacheMaxEvents, defaultHistoryEvents),
 			BookmarkInterval: c.settings.BookmarkInterval,
 			MaxWatchers:      c.settings.MaxWatchers,
+			Indexes:          slices.Concat(declared.forLists, declared.forWatches),
 		},
 	}
 	s.shared = c.sharing.resource(r.New(), s.metrics)
-	if indexers != nil {
-		s.declared = *indexers
-	}
 	s.state.Store(&state{cause: errFilling, since: time.Now(), superseded: make(chan struct{})})
 
 	logger := klog.Background().WithName("crowsnest").WithValues("resource", r.name.String())

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -29,8 +30,8 @@ func TestGoGetOfAZipBuildsTheReadmeSnippet(t *testing.T) { buildSnippet(t, relea
 func buildSnippet(t *testing.T, r *release) {
 	_, snippet, _ := strings.Cut(committed(t, "README.md"), "```go\n")
 	snippet, _, _ = strings.Cut(snippet, "```")
-	if !strings.Contains(snippet, "cacher.Wrap(") {
-		t.Fatalf("the README's first Go block does not call cacher.Wrap:\n%s", snippet)
+	if !regexp.MustCompile(`cacher\.(Install|Wrap)\(`).MatchString(snippet) {
+		t.Fatalf("the README's first Go block calls neither cacher.Install nor cacher.Wrap:\n%s", snippet)
 	}
 	dir := t.TempDir()
 	expect.NoError(t, os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(snippet), 0o644))
@@ -41,6 +42,10 @@ func buildSnippet(t *testing.T, r *release) {
 	run(t, dir, r.env, "go", "build", ".")
 	if got := run(t, dir, r.env, "go", "list", "-f", "{{.Module.Version}}", module+"/cacher"); got != r.version {
 		t.Errorf("built against version %q, want %s", got, r.version)
+	}
+	// Only the kube-apiserver's module may need it: it cannot be required without exclusions.
+	if graph := run(t, dir, r.env, "go", "mod", "graph"); strings.Contains(graph, " k8s.io/kubernetes@") {
+		t.Error("an adopter's module graph holds k8s.io/kubernetes")
 	}
 }
 

@@ -78,7 +78,14 @@ func releaseByZip(t *testing.T) *release {
 
 	dir := filepath.Join(proxy, module, "@v")
 	expect.NoError(t, os.MkdirAll(dir, 0o755))
-	run(t, checkout, nil, "git", "archive", "--prefix="+module+"@"+r.version+"/", "-o", filepath.Join(dir, r.version+".zip"), "HEAD")
+	archive := []string{"archive", "--prefix=" + module + "@" + r.version + "/", "-o", filepath.Join(dir, r.version+".zip"), "HEAD", "."}
+	// A module's zip leaves out the modules nested in it.
+	for file := range strings.SplitSeq(run(t, checkout, nil, "git", "ls-tree", "-r", "--name-only", "HEAD"), "\n") {
+		if nested, found := strings.CutSuffix(file, "/go.mod"); found {
+			archive = append(archive, ":(exclude)"+nested)
+		}
+	}
+	run(t, checkout, nil, "git", archive...)
 	for name, content := range map[string]string{
 		"list":              r.version,
 		r.version + ".info": fmt.Sprintf(`{"Version":%q}`, r.version),

@@ -13,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
 
-	"github.com/crowsnest/crowsnest/internal/compact"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
@@ -30,6 +29,8 @@ type Config struct {
 	// ReadError makes the error for a request that covers unreadable keys, or nil if there are none.
 	ReadError func(iter.Seq2[string, error]) error
 	Budget    *Budget
+	// Unpacked, which is optional, keeps objects as they were decoded.
+	Unpacked bool
 
 	// History keeps events for HistoryWindow, and the last HistoryMinEvents for longer, but never
 	// more than HistoryMaxEvents or its share of the budget.
@@ -69,7 +70,8 @@ type Cache struct {
 	config     Config
 	objectType reflect.Type
 	everything *Selector
-	packer     *compact.Packer
+	footprint  footprint
+	repacker   repacker
 	origin     *origin
 
 	snapshot   atomic.Pointer[Snapshot]
@@ -96,7 +98,6 @@ func New(config Config) *Cache {
 	c := &Cache{
 		config:     config,
 		objectType: reflect.TypeOf(config.NewFunc()),
-		packer:     compact.NewPacker(),
 		history: &history{
 			budget:    config.Budget,
 			window:    config.HistoryWindow,
@@ -106,9 +107,10 @@ func New(config Config) *Cache {
 		indexer:  indexer{wanted: map[attribute]demand{}},
 		activity: make(activity, 1),
 		stop:     make(chan struct{}),
-		draft:    contents{entries: newTree(), unreadable: newTree()},
+		draft:    contents{entries: newKeyTree(), unreadable: newKeyTree()},
 	}
 	c.origin = &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource), activity: c.activity}
+	c.startPacking()
 	c.everything = keySelector(config.Prefix, true)
 	declared := declaredAttributes(config.Indexes)
 	for _, a := range declared {
@@ -121,7 +123,7 @@ func New(config Config) *Cache {
 // Load adds entries of the fill.
 func (c *Cache) Load(entries []*Entry) {
 	for _, e := range entries {
-		c.draft.set(e.key, e)
+		c.footprint.replace(c.draft.set(e.key, e), e)
 	}
 }
 
@@ -187,6 +189,7 @@ func (c *Cache) apply(changes []Change, revision int64) error {
 		earliest = change.Revision
 		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now}
 	}
+	c.footprint.apply(events)
 	c.publish(c.draft.fork(), revision, c.history.append(events))
 	return nil
 }
@@ -200,7 +203,7 @@ func (c *Cache) Heal(e *Entry) {
 	if old := latest.Get(e.key); old == nil || old.unreadable == nil || old.revision != e.revision {
 		return
 	}
-	c.draft.set(e.key, e)
+	c.footprint.replace(c.draft.set(e.key, e), e)
 	c.draft.heals++
 	c.publish(c.draft.fork(), latest.revision, latest.position)
 }

@@ -5,7 +5,6 @@ import (
 	"reflect"
 	"strconv"
 	"sync/atomic"
-	"unique"
 	"unsafe"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -15,27 +14,29 @@ import (
 	"github.com/crowsnest/crowsnest/internal/ready"
 )
 
-// Entry is one key at one revision. Apart from its forms and its shelf, it never changes.
+// Entry is one key at one revision. What it stands for never changes.
+//
+// A server may hold millions, and the fields fill their size class.
 type Entry struct {
 	body
-	revision int64
 	// restamped is set if the packed object carries an earlier revision than the entry.
-	restamped bool
-	forms     atomic.Pointer[form]
-	shelf     ready.Shelf
+	restamped  bool
+	storedSize int32
+	revision   int64
+	// packed is replaced when the object is repacked.
+	packed atomic.Pointer[compact.Packed]
+	forms  atomic.Pointer[form]
+	shelf  ready.Shelf
 }
 
 // body is what an entry shares with the one that stands for it in a DELETED event.
 type body struct {
 	origin *origin
-	key    string
-	// identity is the namespace, name and UID, which selectors and consumers need without unpacking.
-	identity   string
-	labels     unique.Handle[attributes]
-	fields     attributes
-	packed     compact.Packed
+	// text is all that selectors and consumers need without unpacking: the key, the UID, the fields,
+	// the labels, the namespace and the name. Versions of a key share it while it stays the same.
+	text       string
+	key        string      // the start of text
 	unreadable *unreadable // if set, there is no object
-	storedSize int32
 }
 
 // unreadable is a stored value that could not be made an object, kept for another try.
@@ -43,6 +44,9 @@ type unreadable struct {
 	stored []byte
 	err    error
 }
+
+// blankText follows the key in the text of an entry without an object.
+const blankText = "\x00\x00\x00\x00\x00"
 
 // NewEntry makes an entry of obj, which the caller gives up. It is safe for concurrent use.
 func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime.Object) (*Entry, error) {
@@ -57,30 +61,36 @@ func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime
 	if err != nil {
 		return nil, fmt.Errorf("reading labels and fields: %w", err)
 	}
-	e := &Entry{revision: revision, body: body{origin: c.origin, storedSize: int32(storedSize)}}
-	buf := appendAttributes(make([]byte, 0, 1024), labels)
-	e.labels = unique.Make(attributes(buf))
+	text := appendText(append(make([]byte, 0, 1024), key...), string(object.GetUID()))
+	set := make([]byte, 0, 512)
+	text = appendText(text, appendAttributes(set, fields, key, &c.origin.names))
+	text = appendText(text, appendAttributes(set, labels, key, &c.origin.names))
+	text = appendValue(appendValue(text, object.GetNamespace(), key), object.GetName(), key)
 
-	// The entry's own strings share one allocation.
-	buf = append(buf[:0], key...)
-	buf = appendText(appendText(appendText(buf, object.GetNamespace()), object.GetName()), string(object.GetUID()))
-	fieldsAt := len(buf)
-	text := string(appendAttributes(buf, fields))
-	e.key, e.identity, e.fields = text[:len(key)], text[len(key):fieldsAt], attributes(text[fieldsAt:])
-
-	e.packed = c.packer.Pack(e.key, obj)
+	e := &Entry{body: body{origin: c.origin}, revision: revision, storedSize: int32(storedSize)}
+	var other *Entry // another version, whichever is the earlier
+	if s := c.Snapshot(); s != nil {
+		other = s.Get(key)
+	}
+	if other != nil && other.text == string(text) {
+		e.text = other.text
+	} else {
+		e.text = string(text)
+	}
+	e.key = e.text[:len(key)]
+	e.packed.Store(c.pack(e, obj, other))
 	return e, nil
 }
 
 // NewUnreadable makes an entry for a value that could not be decoded. Requests that cover its
 // key fail until it is replaced, deleted or healed.
 func (c *Cache) NewUnreadable(key string, revision int64, stored []byte, err error) *Entry {
-	return &Entry{revision: revision, body: body{
+	text := key + blankText
+	return &Entry{revision: revision, storedSize: int32(len(stored)), body: body{
 		origin:     c.origin,
-		key:        key,
-		labels:     unique.Make(attributes("")),
+		text:       text,
+		key:        text[:len(key)],
 		unreadable: &unreadable{stored: stored, err: err},
-		storedSize: int32(len(stored)),
 	}}
 }
 
@@ -100,36 +110,89 @@ func (e *Entry) Unreadable() ([]byte, error) {
 
 // Object returns a new copy of the object, which the caller owns. The entry must be readable.
 func (e *Entry) Object() runtime.Object {
-	obj := e.packed.Unpack()
+	obj := e.packed.Load().Unpack(e.identity())
 	if e.restamped {
 		accessor(obj).SetResourceVersion(e.resourceVersion())
 	}
 	return obj
 }
 
+// view returns the object for reading only, and the heap that it takes beside the entry. That is
+// none for an object that is not packed.
+func (e *Entry) view() (obj runtime.Object, size int) {
+	if e.restamped {
+		return e.Object(), e.unpackedSize()
+	}
+	return e.packed.Load().View(e.identity())
+}
+
+// unpackedSize estimates, from above, the heap that a result of Object takes.
+func (e *Entry) unpackedSize() int {
+	if e.unreadable != nil {
+		return 0
+	}
+	return e.packed.Load().UnpackedSize()
+}
+
 func (e *Entry) resourceVersion() string { return strconv.FormatInt(e.revision, 10) }
 
+// identity is the key and the UID.
+func (e *Entry) identity() string {
+	_, rest := cutText(e.text[len(e.key):])
+	return e.text[:len(e.text)-len(rest)]
+}
+
+func (e *Entry) fields() attributes {
+	_, rest := cutText(e.text[len(e.key):])
+	set, _ := cutText(rest)
+	return attributes{set: set, key: e.key, names: &e.origin.names}
+}
+
+func (e *Entry) labels() attributes {
+	_, rest := cutText(e.text[len(e.key):])
+	_, rest = cutText(rest)
+	set, _ := cutText(rest)
+	return attributes{set: set, key: e.key, names: &e.origin.names}
+}
+
 func (e *Entry) names() (namespace, name, uid string) {
-	namespace, rest := cutText(e.identity)
-	name, rest = cutText(rest)
-	uid, _ = cutText(rest)
+	uid, rest := cutText(e.text[len(e.key):])
+	_, rest = cutText(rest)
+	_, rest = cutText(rest)
+	namespace, rest = cutValue(rest, e.key)
+	name, _ = cutValue(rest, e.key)
 	return namespace, name, uid
 }
 
 // at returns the same object under a later revision.
 func (e *Entry) at(revision int64) *Entry {
-	return &Entry{body: e.body, revision: revision, restamped: true}
+	later := &Entry{body: e.body, revision: revision, storedSize: e.storedSize, restamped: true}
+	later.packed.Store(e.packed.Load())
+	return later
 }
 
-// size is the memory that the entry holds, without its forms. Labels count in full, although
-// entries with equal labels share them. A nil entry holds none.
+// size is the memory that the entry keeps alive, without its forms, and without a base that live
+// objects use. It changes when the last of those goes, or the entry is repacked. A nil entry has none.
 func (e *Entry) size() int64 {
 	if e == nil {
 		return 0
 	}
-	size := int(unsafe.Sizeof(*e)) + len(e.key) + len(e.identity) + len(e.fields) + len(e.labels.Value())
+	return e.shellSize() + int64(e.packed.Load().Size())
+}
+
+var entrySize = int64(compact.AllocSize(int(unsafe.Sizeof(Entry{}))))
+
+// shellSize leaves out the packed object.
+func (e *Entry) shellSize() int64 {
+	size := entrySize + e.textSize()
 	if e.unreadable != nil {
-		return int64(size + len(e.unreadable.stored))
+		size += int64(unsafe.Sizeof(unreadable{})) + int64(compact.AllocSize(len(e.unreadable.stored)))
 	}
-	return int64(size + e.packed.Size())
+	return size
+}
+
+func (e *Entry) textSize() int64 { return int64(compact.AllocSize(len(e.text))) }
+
+func (e *Entry) sharesText(other *Entry) bool {
+	return other != nil && unsafe.StringData(e.text) == unsafe.StringData(other.text)
 }

@@ -29,6 +29,7 @@ type origin struct {
 	metrics *telemetry.Resource
 	// activity is signalled when the figures below change, so that the cache reports them.
 	activity activity
+	names    vocabulary
 
 	decodedBytes, frameBytes, sharedBytes atomic.Int64
 	closed                                atomic.Bool
@@ -112,9 +113,10 @@ func (f *form) Gone() bool { return false }
 // decode makes the decoded form, unless that has been done. Without keep, it goes with its last borrower.
 func (f *form) decode(keep bool) {
 	f.once.Do(func() {
-		f.object = f.entry.Object()
+		var size int
+		f.object, size = f.entry.view()
 		if keep {
-			f.start(f, &f.origin.decodedBytes, formOverhead+f.entry.packed.UnpackedSize())
+			f.start(f, &f.origin.decodedBytes, formOverhead+size)
 		} else {
 			f.Evict()
 		}

@@ -4,7 +4,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"k8s.io/apimachinery/pkg/watch"
 
@@ -21,6 +20,8 @@ type event struct {
 	time          time.Time
 	// following counts the later events of the same revision.
 	following int
+	// bytes is what only this event and earlier ones keep alive: see footprint.
+	bytes int64
 	// departed is before under this revision, made when the first watcher needs it.
 	departed atomic.Pointer[Entry]
 }
@@ -36,7 +37,7 @@ func (ev *event) key() string {
 func (ev *event) revisionEnd(position int64) int64 { return position + 1 + int64(ev.following) }
 
 // size leaves out after, which is counted in the snapshot or as a later event's before.
-func (ev *event) size() int64 { return int64(unsafe.Sizeof(*ev)) + ev.before.size() }
+func (ev *event) size() int64 { return ev.bytes }
 
 func (ev *event) unreadable() bool {
 	return ev.before != nil && ev.before.unreadable != nil || ev.after != nil && ev.after.unreadable != nil

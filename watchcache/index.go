@@ -34,10 +34,10 @@ func (x index) replace(old, e *Entry) {
 	was, wasFiled := x.of(old)
 	is, isFiled := x.of(e)
 	if wasFiled && (!isFiled || was != is) {
-		x.Delete(slot{value: was, key: old.key})
+		x.Delete(slot{value: was, entry: old})
 	}
 	if isFiled {
-		x.Set(slot{value: is, key: e.key, entry: e})
+		x.Set(slot{value: is, entry: e})
 	}
 }
 

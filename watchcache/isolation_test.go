@@ -27,7 +27,8 @@ func TestALabelIsFoundWithoutReadingTheOthers(t *testing.T) {
 		if n > 0 {
 			set["a0"] = strings.Repeat("long", 100)
 		}
-		a := attributes(appendAttributes([]byte("before"), set)[len("before"):])
+		a := attributes{key: "/things/ns/name", names: &vocabulary{}}
+		a.set = string(appendAttributes([]byte("before"), set, a.key, a.names)[len("before"):])
 		for _, name := range []string{"", "a", "a00", "b"} {
 			if value, ok := a.Lookup(name); ok {
 				t.Errorf("%d labels: found %q=%q", n, name, value)

@@ -144,6 +144,7 @@ func (c *Cache) Backfill(changes []Change, floor, upTo int64) {
 	for i, change := range changes {
 		events[i] = &event{before: change.Previous, after: change.Entry, revision: change.Revision, time: now}
 	}
+	c.footprint.backfill(events)
 	c.history.prepend(events, floor, upTo)
 	c.history.shrink(c.dispatcher.position.Load())
 	c.activity.signal()

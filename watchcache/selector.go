@@ -42,9 +42,9 @@ func (a attribute) of(e *Entry) (string, bool) {
 	case e == nil:
 		return "", false
 	case a.kind == labelAttribute:
-		return e.labels.Value().Lookup(a.name)
+		return e.labels().Lookup(a.name)
 	}
-	return e.fields.Get(a.name), true
+	return e.fields().Get(a.name), true
 }
 
 func (a attribute) clone() attribute { return attribute{a.kind, strings.Clone(a.name)} }
@@ -112,7 +112,7 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 		s.shard = predicate.ShardSelector
 		s.weight += len(s.shard.Requirements())
 		// A shard selector fails on all objects or on none, so one without a name can stand for them.
-		if _, err := s.shard.Matches(&eventObject{entry: &Entry{body: body{identity: "\x00\x00\x00"}}}); err != nil {
+		if _, err := s.shard.Matches(&eventObject{entry: &Entry{body: body{text: blankText}}}); err != nil {
 			return nil, apierrors.NewBadRequest(fmt.Sprintf("invalid shard selector: %v", err))
 		}
 	}
@@ -146,7 +146,7 @@ func (s *Selector) matches(e *Entry) bool {
 
 func (s *Selector) matchesAnyShard(e *Entry) bool {
 	return e != nil && e.unreadable == nil && s.covers(e.key) &&
-		(s.field == nil || s.field.Matches(&e.fields)) &&
+		(s.field == nil || s.field.Matches((*entryFields)(e))) &&
 		(s.label == nil || s.label.Matches((*entryLabels)(e)))
 }
 
@@ -173,10 +173,3 @@ func (s *Selector) identity() string {
 	}
 	return string(id)
 }
-
-// entryLabels lets an entry serve as labels.Labels without an allocation.
-type entryLabels Entry
-
-func (l *entryLabels) Has(name string) bool              { return l.labels.Value().Has(name) }
-func (l *entryLabels) Get(name string) string            { return l.labels.Value().Get(name) }
-func (l *entryLabels) Lookup(name string) (string, bool) { return l.labels.Value().Lookup(name) }

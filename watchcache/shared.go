@@ -25,9 +25,8 @@ func (s *shareable) Revision() int64        { return s.revision }
 func (s *shareable) Decode() runtime.Object { return (*Entry)(s).Object() }
 func (s *shareable) Shelf() *ready.Shelf    { return &s.shelf }
 
-// Weight takes the larger figure, since a value may be stored compressed, and an unpacked object
-// does not count the strings that it shares.
-func (s *shareable) Weight() int { return max(int(s.storedSize), s.packed.UnpackedSize()) }
+// Weight takes the larger figure, since a value may be stored compressed.
+func (s *shareable) Weight() int { return max(int(s.storedSize), (*Entry)(s).unpackedSize()) }
 
 func (s *shareable) Charge(tenant ready.Tenant, size int, lasting bool) ready.Lease {
 	l := &lease{origin: s.origin, lasting: lasting}

@@ -7,11 +7,11 @@ import (
 
 // contents is a set of entries, with everything that is derived from it.
 type contents struct {
-	entries    tree
-	unreadable tree // those of entries that have no object
+	entries    keyTree
+	unreadable keyTree // those of entries that have no object
 	indexes    []index
 
-	storedBytes, entryBytes int64
+	storedBytes int64
 	// heals counts the entries that were replaced without an event.
 	heals int64
 }
@@ -27,24 +27,22 @@ func (c *contents) fork() contents {
 
 // set makes e the key's entry, or removes the key if e is nil. It returns the entry that was there.
 func (c *contents) set(key string, e *Entry) *Entry {
-	var replaced slot
+	var old *Entry
 	if e == nil {
-		replaced, _ = c.entries.Delete(slot{key: key})
+		old, _ = c.entries.Delete(pivot(key))
 	} else {
-		replaced, _ = c.entries.Set(slot{key: e.key, entry: e})
+		old, _ = c.entries.Set(e)
 		c.storedBytes += int64(e.storedSize)
 	}
-	old := replaced.entry
 	if old != nil {
 		c.storedBytes -= int64(old.storedSize)
 		if old.unreadable != nil {
-			c.unreadable.Delete(replaced)
+			c.unreadable.Delete(old)
 		}
 	}
 	if e != nil && e.unreadable != nil {
-		c.unreadable.Set(slot{key: e.key, entry: e})
+		c.unreadable.Set(e)
 	}
-	c.entryBytes += e.size() - old.size()
 	for _, index := range c.indexes {
 		index.replace(old, e)
 	}
@@ -73,13 +71,13 @@ func (s *Snapshot) Size() (entries int, storedBytes int64) { return s.entries.Le
 
 // Get returns the key's entry, or nil.
 func (s *Snapshot) Get(key string) *Entry {
-	found, _ := s.entries.Get(slot{key: key})
-	return found.entry
+	found, _ := s.entries.Get(pivot(key))
+	return found
 }
 
 // Covered yields every entry in the selector's range, in key order, whether or not it matches or is readable.
 func (s *Snapshot) Covered(selector *Selector) iter.Seq[*Entry] {
-	return s.entries.between("", selector.start, selector.end)
+	return s.entries.between(selector.start, selector.end)
 }
 
 // Select yields the entries that the selector matches, in key order, starting at the key from.
@@ -87,7 +85,7 @@ func (s *Snapshot) Covered(selector *Selector) iter.Seq[*Entry] {
 func (s *Snapshot) Select(selector *Selector, from string) iter.Seq[*Entry] {
 	return func(yield func(*Entry) bool) {
 		start := max(selector.start, from)
-		candidates := s.entries.between("", start, selector.end)
+		candidates := s.entries.between(start, selector.end)
 		if best, ok := s.narrowest(selector, start); ok {
 			candidates = best.index.merged(best.term.values, start, selector.end)
 		}
@@ -107,13 +105,13 @@ func matching(selector *Selector, candidates iter.Seq[*Entry]) iter.Seq[*Entry] 
 
 // Count is the number of keys in the selector's range, starting at the key from, whether or not they match.
 func (s *Snapshot) Count(selector *Selector, from string) int {
-	return s.entries.count("", max(selector.start, from), selector.end)
+	return s.entries.count(max(selector.start, from), selector.end)
 }
 
 // Unreadable yields the unreadable entries in the selector's range, starting at the key from.
 // Nobody can tell whether they match.
 func (s *Snapshot) Unreadable(selector *Selector, from string) iter.Seq[*Entry] {
-	return s.unreadable.between("", max(selector.start, from), selector.end)
+	return s.unreadable.between(max(selector.start, from), selector.end)
 }
 
 // Failures yields the key and error of each entry that is unreadable.

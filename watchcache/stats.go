@@ -24,7 +24,7 @@ func (c *Cache) Stats() Stats {
 		Starting:      watchers[starting],
 		Live:          watchers[live] + watchers[selfServed],
 		Lagging:       watchers[lagging],
-		EntryBytes:    s.entryBytes + int64(c.packer.TableSize()),
+		EntryBytes:    c.liveBytes(),
 		HistoryBytes:  history.bytes,
 		DecodedBytes:  c.origin.decodedBytes.Load(),
 		FrameBytes:    c.origin.frameBytes.Load(),

@@ -8,69 +8,101 @@ import (
 	"github.com/tidwall/btree"
 )
 
-// treeDegree is lower than the library's default because every published revision makes the
-// next write copy its path.
-const treeDegree = 16
+const (
+	// treeDegree is lower than the library's default because every published revision makes the
+	// next write copy its path.
+	treeDegree = 16
 
-// slot files an entry under a value of some attribute. In a tree by key, the value is empty.
+	// What one entry costs in each kind of tree, with the nodes and their spare room.
+	keySlotSize, indexSlotSize = 16, 48
+)
+
+func newBTree[T any](less func(a, b T) bool) *btree.BTreeG[T] {
+	return btree.NewBTreeGOptions(less, btree.Options{Degree: treeDegree, NoLocks: true})
+}
+
+// rank is the number of items before the pivot, found from the sizes of subtrees.
+func rank[T any](t *btree.BTreeG[T], pivot T) int {
+	return sort.Search(t.Len(), func(i int) bool {
+		item, _ := t.GetAt(i)
+		return !t.Less(item, pivot)
+	})
+}
+
+// pivot stands for a key in a search.
+func pivot(key string) *Entry { return &Entry{body: body{key: key}} }
+
+// keyTree is a copy-on-write set of entries. Any number of goroutines may read one that nobody writes.
+type keyTree struct {
+	*btree.BTreeG[*Entry]
+}
+
+func newKeyTree() keyTree {
+	return keyTree{newBTree(func(a, b *Entry) bool { return a.key < b.key })}
+}
+
+// fork returns an independent copy in constant time. It does not disturb readers, but two
+// goroutines must not fork one tree at once.
+func (t keyTree) fork() keyTree { return keyTree{t.Copy()} }
+
+// between yields the entries whose keys are in [start, end).
+func (t keyTree) between(start, end string) iter.Seq[*Entry] {
+	return func(yield func(*Entry) bool) {
+		t.Ascend(pivot(start), func(e *Entry) bool { return e.key < end && yield(e) })
+	}
+}
+
+// count is the length of between.
+func (t keyTree) count(start, end string) int {
+	return max(0, rank(t.BTreeG, pivot(end))-rank(t.BTreeG, pivot(start)))
+}
+
+// sample returns n entries from all over [start, end), which must not be empty. Steps of the
+// golden ratio do not fall in with any pattern in the keys.
+func (t keyTree) sample(start, end string, n int) []*Entry {
+	first, keys := rank(t.BTreeG, pivot(start)), t.count(start, end)
+	sample := make([]*Entry, n)
+	for i := range sample {
+		_, along := math.Modf(float64(i) * math.Phi)
+		sample[i], _ = t.GetAt(first + int(along*float64(keys)))
+	}
+	return sample
+}
+
+// slot files an entry under a value of some attribute.
 type slot struct {
-	value, key string
-	entry      *Entry
+	value string
+	entry *Entry
 }
 
 func (s slot) less(than slot) bool {
 	if s.value != than.value {
 		return s.value < than.value
 	}
-	return s.key < than.key
+	return s.entry.key < than.entry.key
 }
 
-// tree is a copy-on-write set of slots. Any number of goroutines may read one that nobody writes.
+// tree is a keyTree of slots.
 type tree struct {
 	*btree.BTreeG[slot]
 }
 
-func newTree() tree {
-	return tree{btree.NewBTreeGOptions(slot.less, btree.Options{Degree: treeDegree, NoLocks: true})}
-}
+func newTree() tree { return tree{newBTree(slot.less)} }
 
-// fork returns an independent copy in constant time. It does not disturb readers, but two
-// goroutines must not fork one tree at once.
 func (t tree) fork() tree { return tree{t.Copy()} }
 
 // between yields the entries with the value whose keys are in [start, end).
 func (t tree) between(value, start, end string) iter.Seq[*Entry] {
 	return func(yield func(*Entry) bool) {
-		t.Ascend(slot{value: value, key: start}, func(s slot) bool {
-			return s.value == value && s.key < end && yield(s.entry)
+		t.Ascend(slot{value, pivot(start)}, func(s slot) bool {
+			return s.value == value && s.entry.key < end && yield(s.entry)
 		})
 	}
 }
 
-// rank is the number of slots before the pivot, found from the sizes of subtrees.
-func (t tree) rank(pivot slot) int {
-	return sort.Search(t.Len(), func(i int) bool {
-		s, _ := t.GetAt(i)
-		return !s.less(pivot)
-	})
-}
-
 // count is the length of between.
 func (t tree) count(value, start, end string) int {
-	return max(0, t.rank(slot{value: value, key: end})-t.rank(slot{value: value, key: start}))
-}
-
-// sample returns n entries from all over [start, end) of a tree by key. The range must not be
-// empty. Steps of the golden ratio do not fall in with any pattern in the keys.
-func (t tree) sample(start, end string, n int) []*Entry {
-	first, keys := t.rank(slot{key: start}), t.count("", start, end)
-	sample := make([]*Entry, n)
-	for i := range sample {
-		_, along := math.Modf(float64(i) * math.Phi)
-		s, _ := t.GetAt(first + int(along*float64(keys)))
-		sample[i] = s.entry
-	}
-	return sample
+	return max(0, rank(t.BTreeG, slot{value, pivot(end)})-rank(t.BTreeG, slot{value, pivot(start)}))
 }
 
 // merged yields what between does for each of the values, all in key order.

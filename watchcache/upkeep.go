@@ -93,9 +93,10 @@ func (c *Cache) round(now time.Time) (Stats, outlook) {
 	}
 	c.announceBookmark(now, due)
 	kept, indexes := c.dropKept(now), c.dropIdleIndexes(now)
+	repacking := c.considerRepacking(now)
 	stats := c.Stats()
 	next.behind = overdue || stats.Starting+stats.Lagging > 0
-	next.aging = stats.HistoryEvents+kept+indexes > 0
+	next.aging = stats.HistoryEvents+kept+indexes > 0 || repacking
 	return stats, next
 }
 

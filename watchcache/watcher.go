@@ -151,7 +151,7 @@ func (c *Cache) admit(w *Watcher, request WatchRequest, identity string) (s *Sna
 		err = apierrors.NewTooManyRequests("the cache is shutting down", 1)
 	case d.closedBy != nil:
 		err = d.closedBy
-	case request.Entries == nil && s.unreadable.count("", w.selector.start, w.selector.end) > 0:
+	case request.Entries == nil && s.unreadable.count(w.selector.start, w.selector.end) > 0:
 		err = errCoversUnreadable
 	case !inHistory:
 		err = apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %d (%d)", w.after, d.history.extent().floor))

@@ -2,6 +2,7 @@ package compact
 
 import (
 	"reflect"
+	"strings"
 	"time"
 	"unique"
 	"unsafe"
@@ -11,29 +12,10 @@ import (
 
 // decoder reads what encoder wrote, into memory that is zero beforehand.
 type decoder struct {
-	data    string
-	pos     int
-	entries []entry
-	local   *time.Location
-
-	// private is the memory of data, when this decoder alone has it.
-	private []byte
-}
-
-func (d *decoder) uint() uint64 {
-	var n uint64
-	for shift := uint(0); ; shift += 7 {
-		b := d.data[d.pos]
-		d.pos++
-		n |= uint64(b&0x7f) << (shift & 63)
-		if b < 0x80 {
-			return n
-		}
-	}
-}
-
-func (d *decoder) int() int {
-	return int(d.uint())
+	reader         // of the image, whose data nothing that is decoded may point into
+	pieces []piece // of the image, from about pos on
+	local  *time.Location
+	heap   int // bytes of text that were copied
 }
 
 func (d *decoder) value(p *plan, base unsafe.Pointer) {
@@ -166,36 +148,42 @@ func (d *decoder) reflectMap(f *field, at unsafe.Pointer) {
 }
 
 func (d *decoder) string() string {
-	n := d.int()
-	if n&1 != 0 {
-		return d.entries[n>>1].text
-	}
-	return d.literal(n >> 1)
+	return d.text(d.int())
 }
 
-func (d *decoder) literal(n int) string {
-	d.pos += n
-	return d.data[d.pos-n : d.pos]
+// text returns the next n bytes. It copies them only if they lie nowhere in one lasting piece.
+func (d *decoder) text(n int) string {
+	if n == 0 {
+		return ""
+	}
+	if s := d.piece().cut(d.pos, n); s != "" {
+		d.pos += n
+		return s
+	}
+	d.heap += AllocSize(n)
+	return strings.Clone(d.next(n))
+}
+
+// piece returns the one that holds the next byte.
+func (d *decoder) piece() *piece {
+	for d.pieces[0].end <= d.pos {
+		d.pieces = d.pieces[1:]
+	}
+	return &d.pieces[0]
 }
 
 // bytes never returns nil, nor memory that anything else can see.
 func (d *decoder) bytes() []byte {
 	n := d.int()
-	if n&1 != 0 {
-		return []byte(d.entries[n>>1].text)
-	}
-	s := d.literal(n >> 1)
-	if d.private != nil {
-		// No string overlaps this range, and the capacity keeps append inside it.
-		return d.private[d.pos-len(s) : d.pos : d.pos]
-	}
-	return []byte(s)
+	d.heap += AllocSize(n)
+	return []byte(d.next(n))
 }
 
 func (d *decoder) handle() unique.Handle[string] {
 	n := d.int()
-	if n&1 != 0 {
-		return d.entries[n>>1].handle
+	// Text from a base is that of siblings too, and package unique holds it once for all.
+	if n > 0 && (!d.piece().common || d.piece().end < d.pos+n) {
+		d.heap += AllocSize(n) + handleOverhead
 	}
-	return unique.Make(d.literal(n >> 1))
+	return unique.Make(d.next(n)) // which clones the text
 }

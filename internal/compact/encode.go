@@ -2,6 +2,8 @@ package compact
 
 import (
 	"reflect"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 	"unique"
@@ -17,21 +19,20 @@ const (
 	maxPooledBuffer = 256 << 10
 )
 
-// encoder writes one payload. What a method writes, its namesake in decoder reads.
+// encoder writes one image. What a method writes, its namesake in decoder reads. Maps with string
+// keys are written in key order, so that like objects have like images.
 type encoder struct {
-	strings *interner
-	owner   uint64
-	local   *time.Location
+	layout
+	differ
 
-	buf      []byte
-	squeezed []byte            // scratch space for compression
+	buf     []byte
+	depth   int
+	refused bool // the object cannot be expressed; buf is void
+	heap    int  // bytes that decoding will allocate, apart from text
+
+	keys     []string          // a stack, for sorting
+	members  []member          // likewise
 	quantity resource.Quantity // an addressable copy of a map element
-	depth    int
-	refused  bool // the object cannot be expressed; buf is void
-
-	heap         int // bytes that decoding will allocate
-	literals     int // bytes of buf that are literals
-	literalBytes int // the part of heap that is copies of literal []byte
 }
 
 var encoders = sync.Pool{New: func() any { return new(encoder) }}
@@ -41,8 +42,8 @@ func newEncoder() *encoder {
 }
 
 func (e *encoder) release() {
-	if max(cap(e.buf), cap(e.squeezed)) <= maxPooledBuffer {
-		*e = encoder{buf: e.buf[:0], squeezed: e.squeezed}
+	if max(cap(e.buf), cap(e.window), cap(e.delta)) <= maxPooledBuffer {
+		*e = encoder{differ: e.differ, buf: e.buf[:0], keys: e.keys, members: e.members}
 		encoders.Put(e)
 	}
 }
@@ -130,44 +131,40 @@ func (e *encoder) field(f *field, at unsafe.Pointer) {
 	case opStrings:
 		list := *(*[]string)(at)
 		e.int(len(list))
-		e.heap += allocSize(len(list) * stringSize)
+		e.heap += AllocSize(len(list) * stringSize)
 		for _, s := range list {
 			e.string(s)
 		}
 	case opHandle:
-		e.handle(*(*unique.Handle[string])(at))
+		e.string((*unique.Handle[string])(at).Value())
 	case opLocation:
 		// A time in UTC has a nil location, so only Local is left to express.
 		if *(**time.Location)(at) != e.local {
 			e.refused = true
 		}
 	case opPointer:
-		e.heap += allocSize(f.elem.size)
+		e.heap += AllocSize(f.elem.size)
 		e.value(f.elem, *(*unsafe.Pointer)(at))
 	case opSlice:
 		list := (*sliceHeader)(at)
 		e.int(list.len)
-		e.heap += allocSize(list.len * f.elem.size)
+		e.heap += AllocSize(list.len * f.elem.size)
 		e.elements(f.elem, list.data, list.len)
 	case opMap:
 		e.reflectMap(f, at)
 	case opStringMap:
 		m := *(*map[string]string)(at)
 		e.mapLen(len(m), 2*stringSize)
-		for k, v := range m {
-			e.string(k)
-			e.string(v)
-		}
+		inKeyOrder(e, m, e.string)
 	case opBytesMap:
 		e.bytesMap(*(*map[string][]byte)(at))
 	case opQuantityMap:
 		m := *(*map[string]resource.Quantity)(at)
 		e.mapLen(len(m), stringSize+f.elem.size)
-		for k, v := range m {
-			e.string(k)
+		inKeyOrder(e, m, func(v resource.Quantity) {
 			e.quantity = v
 			e.value(f.elem, unsafe.Pointer(&e.quantity))
-		}
+		})
 	case opJSONObject:
 		m := *(*map[string]any)(at)
 		e.int(len(m))
@@ -190,63 +187,62 @@ func (e *encoder) mapLen(n, slotSize int) {
 	e.heap += mapSize(n, slotSize)
 }
 
+// inKeyOrder writes each key of m, and has write follow it with the value.
+func inKeyOrder[V any](e *encoder, m map[string]V, write func(V)) {
+	start := len(e.keys)
+	for k := range m {
+		e.keys = append(e.keys, k)
+	}
+	keys := e.keys[start:]
+	slices.Sort(keys)
+	for _, k := range keys {
+		e.string(k)
+		write(m[k])
+	}
+	clear(e.keys[start:])
+	e.keys = e.keys[:start]
+}
+
 func (e *encoder) bytesMap(m map[string][]byte) {
 	e.mapLen(len(m), stringSize+sliceSize)
-	for k, v := range m {
-		e.string(k)
+	inKeyOrder(e, m, func(v []byte) {
 		if v == nil {
 			e.int(0)
-			continue
+			return
 		}
 		e.int(1)
 		e.bytes(v)
-	}
+	})
 }
 
 func (e *encoder) reflectMap(f *field, at unsafe.Pointer) {
 	m := reflect.NewAt(f.typ, at).Elem()
 	e.mapLen(m.Len(), f.key.size+f.elem.size)
 	key, elem := reflect.New(f.key.typ), reflect.New(f.elem.typ)
-	for it := m.MapRange(); it.Next(); {
-		key.Elem().SetIterKey(it)
-		elem.Elem().SetIterValue(it)
+	write := func(k, v reflect.Value) {
+		key.Elem().Set(k)
+		elem.Elem().Set(v)
 		e.value(f.key, key.UnsafePointer())
 		e.value(f.elem, elem.UnsafePointer())
 	}
-}
-
-// string writes an odd number for an index into the table, which it returns,
-// or an even one for the length of the literal that follows.
-func (e *encoder) string(s string) (index int, shared bool) {
-	if index, shared = e.strings.lookup(s, e.owner); shared {
-		e.int(index<<1 | 1)
-	} else {
-		e.int(len(s) << 1)
-		e.literal(s)
+	if f.key.typ.Kind() != reflect.String {
+		for k, v := range m.Seq2() {
+			write(k, v)
+		}
+		return
 	}
-	return index, shared
+	keys := m.MapKeys()
+	slices.SortFunc(keys, func(a, b reflect.Value) int { return strings.Compare(a.String(), b.String()) })
+	for _, k := range keys {
+		write(k, m.MapIndex(k))
+	}
 }
 
-func (e *encoder) literal(s string) {
+func (e *encoder) string(s string) {
+	e.int(len(s))
 	e.buf = append(e.buf, s...)
-	e.literals += len(s)
 }
 
 func (e *encoder) bytes(b []byte) {
-	size := allocSize(len(b))
-	e.heap += size
-	// The view of b as a string does not outlive the call.
-	if _, shared := e.string(unsafe.String(unsafe.SliceData(b), len(b))); !shared {
-		e.literalBytes += size
-	}
-}
-
-// handle writes the text of h. Only the table keeps handles themselves: one
-// per object would give the collector the work that packing is meant to save.
-func (e *encoder) handle(h unique.Handle[string]) {
-	if index, shared := e.string(h.Value()); shared {
-		e.strings.pin(index, h)
-	} else {
-		e.heap += allocSize(len(h.Value())) + handleOverhead
-	}
+	e.string(view(b))
 }

@@ -20,11 +20,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/randfill"
-
-	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 type tree struct {
@@ -61,7 +59,7 @@ func TestExact(t *testing.T) {
 		"no fields":          hold(struct{}{}),
 		"scalars":            hold([]scalars{{}, {true, -1, math.MaxUint16, math.MinInt32, math.MinInt64, -1.5, 7, struct{}{}}}),
 		"floats":             hold([]float64{0, negativeZero, nan, math.Inf(-1), math.SmallestNonzeroFloat64}),
-		"strings":            hold([][]name{nil, {}, {""}, {"a", "\xff\x00", name(strings.Repeat("x", maxSharedLen+1))}}),
+		"strings":            hold([][]name{nil, {}, {""}, {"a", "\xff\x00", name(strings.Repeat("x", maxBase+1))}}),
 		"bytes":              hold([][]octet{nil, {}, {0}, make([]octet, 5000), {}}),
 		"slices":             hold([][]int32{nil, {}, {0}, {0, 1, 0}}),
 		"zero-size elements": hold([][]struct{}{nil, {}, {{}}, {{}, {}}}),
@@ -92,7 +90,7 @@ func TestExact(t *testing.T) {
 		"JSON numbers":  withValue([]any{int64(1), 1.0, json.Number("1"), "1", json.Number(""), int64(0), 0.0, negativeZero, nan, int64(math.MinInt64), int64(math.MaxInt64)}),
 		"JSON nothings": withValue([]any{nil, false, true, "", []any{}, []any(nil), map[string]any{}, map[string]any(nil), map[string]any{"": nil, "empty": map[string]any{}, "nil": map[string]any(nil)}}),
 	} {
-		t.Run(name, func(t *testing.T) { roundTrip(t, NewPacker(), obj) })
+		t.Run(name, func(t *testing.T) { roundTrip(t, newPacker(t), obj) })
 	}
 }
 
@@ -106,13 +104,11 @@ func TestIdentitiesSurvive(t *testing.T) {
 	for i, at := range []time.Time{{}, time.Now(), time.Unix(-1, 5).UTC(), time.Unix(1e9, 0).Local()} {
 		want.Times[i].Time = at
 	}
-	p := NewPacker()
-	for _, owner := range []string{"a", otherOwner()} {
-		packed := p.Pack(owner, hold(want))
-		if got := packed.Unpack().(*holder[value]).Value; got != want || isKept(packed) {
-			t.Errorf("owner %s: got %#v (kept: %v), want %#v", owner, got, isKept(packed), want)
+	everyWay(newPacker(t), hold(want), func(v *Packed, identity string) {
+		if got := v.Unpack(identity).(*holder[value]).Value; got != want || isKept(v) {
+			t.Errorf("%s: got %#v (kept: %v), want %#v", identity, got, isKept(v), want)
 		}
-	}
+	})
 }
 
 func TestInexpressibleObjectsAreKept(t *testing.T) {
@@ -139,13 +135,16 @@ func TestInexpressibleObjectsAreKept(t *testing.T) {
 		"slice cycle":        hold(list),
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := NewPacker()
-			packed := p.Pack("a", obj)
+			p := newPacker(t)
+			packed := p.Pack("a", obj, nil)
 			if !isKept(packed) {
 				t.Fatal("the object was packed")
 			}
-			if got := packed.Unpack(); got == obj || !reflect.DeepEqual(got, obj) {
+			if got := packed.Unpack("a"); got == obj || !reflect.DeepEqual(got, obj) {
 				t.Error("Unpack did not return an equal copy")
+			}
+			if got, size := packed.View("a"); got != obj || size != 0 {
+				t.Errorf("View made a copy, or counted %d bytes again", size)
 			}
 			if packed.Size() <= 0 || packed.UnpackedSize() <= 0 {
 				t.Errorf("sizes are %d and %d", packed.Size(), packed.UnpackedSize())
@@ -153,39 +152,37 @@ func TestInexpressibleObjectsAreKept(t *testing.T) {
 			roundTrip(t, p, withValue("the refusal leaves nothing behind"))
 		})
 	}
-	if !isKept(NewPacker().Pack("a", hold(func() {}))) {
+	if !isKept(newPacker(t).Pack("a", hold(func() {}), nil)) {
 		t.Error("a func was packed")
 	}
 }
 
 func TestNil(t *testing.T) {
-	p := NewPacker()
-	if got := p.Pack("a", nil).Unpack(); got != nil {
+	p := newPacker(t)
+	if got := p.Pack("a", nil, nil).Unpack("a"); got != nil {
 		t.Errorf("nil unpacked to %#v", got)
 	}
-	if got := p.Pack("a", (*corev1.Pod)(nil)).Unpack(); got != nil {
+	if got := p.Pack("a", (*corev1.Pod)(nil), nil).Unpack("a"); got != nil {
 		t.Errorf("a nil Pod unpacked to %#v, unlike DeepCopyObject", got)
 	}
 }
 
-// apiTypes returns every kind in core/v1 and apps/v1, in a fixed order.
-func apiTypes(t testing.TB) []reflect.Type {
-	scheme := runtime.NewScheme()
-	expect.NoError(t, corev1.AddToScheme(scheme))
-	expect.NoError(t, appsv1.AddToScheme(scheme))
-	var types []reflect.Type
-	for _, version := range []schema.GroupVersion{corev1.SchemeGroupVersion, appsv1.SchemeGroupVersion} {
-		known := scheme.KnownTypes(version)
-		for _, kind := range slices.Sorted(maps.Keys(known)) {
-			types = append(types, known[kind])
-		}
-	}
-	return types
+// apiTypes returns every type in client-go's scheme, in a fixed order.
+func apiTypes() []reflect.Type {
+	return slices.Compact(slices.SortedFunc(maps.Values(scheme.Scheme.AllKnownTypes()), func(a, b reflect.Type) int {
+		return strings.Compare(a.PkgPath()+a.Name(), b.PkgPath()+b.Name())
+	}))
 }
 
 func randomObject(filler *randfill.Filler, typ reflect.Type) runtime.Object {
 	obj := reflect.New(typ).Interface().(runtime.Object)
-	filler.NilChance(0.3).NumElements(0, 2).Funcs(
+	filler.Fill(obj)
+	return obj
+}
+
+func forAPITypes(filler *randfill.Filler) *randfill.Filler {
+	return filler.NilChance(0.3).NumElements(0, 2).Funcs(
+		func(*runtime.Object, randfill.Continue) {}, // as in a WatchEvent; one that is set is not packed
 		func(r *runtime.RawExtension, c randfill.Continue) { c.Fill(&r.Raw) },
 		func(f *metav1.FieldsV1, c randfill.Continue) { f.SetRawString(c.String(0)) },
 		func(q *resource.Quantity, c randfill.Continue) {
@@ -194,18 +191,79 @@ func randomObject(filler *randfill.Filler, typ reflect.Type) runtime.Object {
 				q.ToDec()
 			}
 		},
-	).Fill(obj)
+	)
+}
+
+// mutated returns a copy of obj in which one part, at any depth, is filled anew.
+func mutated(r *rand.Rand, filler *randfill.Filler, obj runtime.Object) runtime.Object {
+	obj = obj.DeepCopyObject()
+	part := reflect.ValueOf(obj).Elem()
+	for depth := 0; depth == 0 || r.Intn(8) > 0; depth++ {
+		switch {
+		case part.Kind() == reflect.Struct && part.NumField() > 0:
+			if field := part.Field(r.Intn(part.NumField())); field.CanSet() {
+				part = field
+			}
+		case part.Kind() == reflect.Slice && part.Len() > 0:
+			part = part.Index(r.Intn(part.Len()))
+		case part.Kind() == reflect.Pointer && !part.IsNil():
+			part = part.Elem()
+		}
+	}
+	filler.Fill(part.Addr().Interface())
 	return obj
 }
 
-func TestRandomObjects(t *testing.T) {
-	p := NewPacker()
-	for _, typ := range apiTypes(t) {
-		for seed := range int64(20) {
-			roundTrip(t, p, randomObject(randfill.New().RandSource(rand.NewSource(seed)), typ))
-			if t.Failed() {
-				t.Fatalf("%v, seed %d", typ, seed)
-			}
+// shapeOf names the chain that a read of v follows.
+func shapeOf(v *Packed) string {
+	switch {
+	case v == nil:
+		return "nothing"
+	case v == v.kin.base:
+		return "base"
+	case v.form == formPlain:
+		return "plain"
+	case v.form == formPatch:
+		return "patch of " + shapeOf(v.parent)
+	}
+	return "delta of " + shapeOf(v.parent)
+}
+
+// checkRelatives packs siblings of obj and versions of each, and reads them once all are packed.
+func checkRelatives(t testing.TB, p *Packer, r *rand.Rand, obj runtime.Object, shapes map[string]int) {
+	filler := forAPITypes(randfill.New().RandSource(r))
+	var reads []func()
+	for i := range 6 {
+		var earlier *Packed
+		version := obj
+		for range 3 {
+			version = mutated(r, filler, version)
+			v, want := p.Pack(key(i), version, earlier), version
+			reads = append(reads, func() { checkUnpack(t, v, key(i), want) })
+			shapes[shapeOf(v)]++
+			earlier = v
+		}
+	}
+	for _, read := range reads {
+		read()
+	}
+}
+
+func TestEveryBuiltInType(t *testing.T) {
+	types, shapes := apiTypes(), map[string]int{}
+	for i, typ := range types {
+		p, r := newPacker(t), rand.New(rand.NewSource(int64(i)))
+		for range 2 {
+			checkRelatives(t, p, r, randomObject(forAPITypes(randfill.New().RandSource(r)), typ), shapes)
+		}
+		if t.Failed() {
+			t.Fatalf("%v, seed %d", typ, i)
+		}
+	}
+	t.Logf("%d types: %v", len(types), shapes)
+	for _, shape := range []string{"plain", "delta of base", "patch of plain", "patch of delta of base"} {
+		if shapes[shape] < len(types) {
+			t.Errorf("only %d objects were a %s", shapes[shape], shape)
 		}
 	}
 }
@@ -245,40 +303,40 @@ func TestUnpackedObjectsAreIndependent(t *testing.T) {
 		&corev1.Secret{Data: map[string][]byte{"short": []byte("secret")}},
 		&corev1.Secret{Data: map[string][]byte{"compressed": []byte(strings.Repeat("secret", 1000))}},
 	} {
-		p := NewPacker()
-		for _, owner := range []string{"a", otherOwner()} {
-			packed := p.Pack(owner, obj.DeepCopyObject())
-			earlier := packed.Unpack()
-			scribble(reflect.ValueOf(packed.Unpack()))
-			checkUnpack(t, packed, obj)
+		everyWay(newPacker(t), obj.DeepCopyObject(), func(v *Packed, identity string) {
+			earlier := v.Unpack(identity)
+			scribble(reflect.ValueOf(v.Unpack(identity)))
+			checkUnpack(t, v, identity, obj)
 			if !reflect.DeepEqual(earlier, obj) {
 				t.Errorf("changing one copy of a %T changed another", obj)
+			}
+		})
+	}
+}
+
+func TestUnpackedObjectsOutliveScratchSpace(t *testing.T) {
+	for _, s := range shapes {
+		p := newPacker(t)
+		var unpacked []runtime.Object
+		for i := range 20 {
+			unpacked = append(unpacked, p.Pack(key(i), s.pod(t, i), nil).Unpack(key(i)))
+		}
+		for i, got := range unpacked {
+			// Compared as JSON, since equal handles would hide a change to their text.
+			want, _ := json.Marshal(s.pod(t, i))
+			if text, err := json.Marshal(got); err != nil || string(text) != string(want) {
+				t.Fatalf("%s pod %d changed after it was unpacked (%v)", s.name, i, err)
 			}
 		}
 	}
 }
 
-// The []byte fields of a compressed object lie in one buffer with its strings.
-func TestBytesDoNotOverlapNeighbours(t *testing.T) {
-	type value struct {
-		Bytes []byte
-		After string
-	}
-	packed := NewPacker().Pack("a", hold(value{make([]byte, 5000), "after"}))
-	if !packed.compressed {
-		t.Fatal("the payload was not compressed")
-	}
-	got := packed.Unpack().(*holder[value]).Value
-	got.Bytes = append(got.Bytes, "xxxx"...)
-	if got.After != "after" {
-		t.Errorf("append changed the next field to %q", got.After)
-	}
-}
-
 func TestPackDoesNotRetainInput(t *testing.T) {
-	p, data := NewPacker(), []byte("shared")
-	first, second := p.Pack("a", hold(data)), p.Pack(otherOwner(), hold(data))
+	text := strings.Repeat("shared", 20)
+	data, packed := []byte(text), map[*Packed]string{}
+	everyWay(newPacker(t), hold(data), func(v *Packed, identity string) { packed[v] = identity })
 	clear(data)
-	checkUnpack(t, first, hold([]byte("shared")))
-	checkUnpack(t, second, hold([]byte("shared")))
+	for v, identity := range packed {
+		checkUnpack(t, v, identity, hold([]byte(text)))
+	}
 }

@@ -9,10 +9,11 @@ import (
 )
 
 func Example() {
-	packer := compact.NewPacker()
-	packed := packer.Pack("/configmaps/default/paint", &corev1.ConfigMap{Data: map[string]string{"colour": "red"}})
+	const key = "/configmaps/default/paint"
+	packer := compact.NewPacker(func(err error) { fmt.Println(err) })
+	packed := packer.Pack(key, &corev1.ConfigMap{Data: map[string]string{"colour": "red"}}, nil)
 
-	packed.Unpack().(*corev1.ConfigMap).Data["colour"] = "blue"
-	fmt.Println(packed.Unpack().(*corev1.ConfigMap).Data)
+	packed.Unpack(key).(*corev1.ConfigMap).Data["colour"] = "blue"
+	fmt.Println(packed.Unpack(key).(*corev1.ConfigMap).Data)
 	// Output: map[colour:red]
 }

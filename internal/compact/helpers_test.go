@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"fmt"
-	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -32,84 +31,40 @@ func hold[T any](v T) runtime.Object { return &holder[T]{v} }
 func (*holder[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
 func (h *holder[T]) DeepCopyObject() runtime.Object { return &holder[T]{h.Value} }
 
-func isKept(p Packed) bool { return p.from != nil && p.from.kept != nil }
+func isKept(v *Packed) bool { return v.form == formKept }
 
-// difference returns the path at which a and b differ, or "". It is as strict
-// as reflect.DeepEqual, except that it compares floats by their bits.
-func difference(a, b reflect.Value) string {
-	if a.IsValid() != b.IsValid() || a.IsValid() && a.Type() != b.Type() {
-		return fmt.Sprintf(": %#v against %#v", a, b)
-	}
-	switch a.Kind() {
-	case reflect.Pointer, reflect.Interface:
-		return difference(a.Elem(), b.Elem())
-	case reflect.Struct:
-		for i := range a.NumField() {
-			if d := difference(a.Field(i), b.Field(i)); d != "" {
-				return "." + a.Type().Field(i).Name + d
-			}
-		}
-	case reflect.Slice, reflect.Array:
-		if a.Len() != b.Len() || a.Kind() == reflect.Slice && a.IsNil() != b.IsNil() {
-			return fmt.Sprintf(": %#v against %#v", a, b)
-		}
-		for i := range a.Len() {
-			if d := difference(a.Index(i), b.Index(i)); d != "" {
-				return fmt.Sprintf("[%d]%s", i, d)
-			}
-		}
-	case reflect.Map:
-		if a.Len() != b.Len() || a.IsNil() != b.IsNil() {
-			return fmt.Sprintf(": %#v against %#v", a, b)
-		}
-		for it := a.MapRange(); it.Next(); {
-			if d := difference(it.Value(), b.MapIndex(it.Key())); d != "" {
-				return fmt.Sprintf("[%v]%s", it.Key(), d)
-			}
-		}
-	case reflect.Float32, reflect.Float64:
-		if x, y := math.Float64bits(a.Float()), math.Float64bits(b.Float()); x != y {
-			return fmt.Sprintf(": bits %x against %x", x, y)
-		}
-	case reflect.Func:
-		if !a.IsNil() || !b.IsNil() {
-			return ": a func"
-		}
-	default:
-		if !a.Equal(b) {
-			return fmt.Sprintf(": %#v against %#v", a, b)
-		}
-	}
-	return ""
+// newPacker fails the test if the packer's own check finds a mismatch.
+func newPacker(t testing.TB) *Packer {
+	return NewPacker(func(err error) { t.Error(err) })
 }
 
-func checkUnpack(t testing.TB, p Packed, want runtime.Object) {
+func checkUnpack(t testing.TB, v *Packed, identity string, want runtime.Object) {
 	t.Helper()
-	if isKept(p) {
+	if isKept(v) {
 		t.Errorf("%T was kept whole, not packed", want)
-	} else if d := difference(reflect.ValueOf(p.Unpack()), reflect.ValueOf(want)); d != "" {
-		t.Errorf("unpacked and original differ at %T%s", want, d)
+	} else if path, differs := difference(reflect.ValueOf(want), reflect.ValueOf(v.Unpack(identity))); differs {
+		t.Errorf("unpacked and original differ at %T%s", want, path)
 	}
 }
 
-// roundTrip packs obj for two owners, so that its strings are tried first as
-// literals and then from the table. A Pack that keeps obj fails the test, so
-// it is safe to go on using obj.
+// everyWay packs obj for one sibling after another, which leads to a base unless it is tiny, and
+// then as the next version of the first and the last. It calls visit with each result. A Pack that
+// keeps obj fails the tests, so it is safe to go on using obj.
+func everyWay(p *Packer, obj runtime.Object, visit func(v *Packed, identity string)) {
+	const siblings = 6
+	for i := range siblings {
+		v := p.Pack(key(i), obj, nil)
+		visit(v, key(i))
+		if i == 0 || i == siblings-1 {
+			visit(p.Pack(key(i), obj, v), key(i))
+		}
+	}
+}
+
 func roundTrip(t testing.TB, p *Packer, obj runtime.Object) {
 	t.Helper()
-	first, second := p.Pack("a", obj), p.Pack(otherOwner(), obj)
-	checkUnpack(t, first, obj)
-	checkUnpack(t, second, obj)
+	everyWay(p, obj, func(v *Packed, identity string) { checkUnpack(t, v, identity, obj) })
 }
-
-// otherOwner returns an owner that the filter can tell from "a".
-var otherOwner = sync.OnceValue(func() string {
-	other := "b"
-	for (hashOwner(other)^hashOwner("a"))&ownerMask == 0 {
-		other += "b"
-	}
-	return other
-})
 
 var exemplar = sync.OnceValues(func() ([]byte, error) {
 	dir, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "k8s.io/apiserver").Output()

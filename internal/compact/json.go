@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"math"
 	"math/bits"
+	"slices"
+	"strings"
 )
 
 // A JSON value starts with a number: one of these tags in the low bits, and an
@@ -12,9 +14,8 @@ const (
 	tagConstant = iota // index into constants
 	tagInt             // none; the value follows
 	tagFloat           // none; the bits follow, reversed so that round numbers are short
-	tagNumber          // length of the literal that follows
-	tagLiteral         // length of the literal that follows
-	tagShared          // index into the table
+	tagNumber          // length of the text that follows
+	tagString          // length of the text that follows
 	tagObject          // number of members that follow
 	tagArray           // number of elements that follow
 
@@ -22,14 +23,14 @@ const (
 	tagMask = 1<<tagBits - 1
 )
 
-// A member of an object starts with these flags, below the index or the length
-// of its key.
-const (
-	memberShared = 1 << iota // the key is in the table
-	memberEmpty              // the value is {}, as most in managedFields are, and is left out
+// A member of an object starts with the length of its key, above one bit. That is memberEmpty if
+// the value is {}, as most in managedFields are, and is left out.
+const memberEmpty = 1
 
-	memberBits = iota
-)
+type member struct {
+	key   string
+	value any
+}
 
 const (
 	constNull = iota
@@ -61,12 +62,7 @@ func (e *encoder) jsonValue(v any) {
 		e.tag(tagObject, len(v))
 		e.jsonMembers(v)
 	case string:
-		if index, shared := e.strings.lookup(v, e.owner); shared {
-			e.strings.box(index)
-			e.tag(tagShared, index)
-			return
-		}
-		e.jsonLiteral(tagLiteral, v)
+		e.jsonText(tagString, v)
 	case []any:
 		if v == nil {
 			e.tag(tagConstant, constNilArray)
@@ -93,15 +89,15 @@ func (e *encoder) jsonValue(v any) {
 	case nil:
 		e.tag(tagConstant, constNull)
 	case json.Number:
-		e.jsonLiteral(tagNumber, string(v))
+		e.jsonText(tagNumber, string(v))
 	default:
 		e.refused = true
 	}
 }
 
-func (e *encoder) jsonLiteral(tag int, s string) {
+func (e *encoder) jsonText(tag int, s string) {
 	e.tag(tag, len(s))
-	e.literal(s)
+	e.buf = append(e.buf, s...)
 	e.heap += stringSize
 }
 
@@ -110,28 +106,32 @@ func (e *encoder) jsonMembers(m map[string]any) {
 	if len(m) == 0 || !e.descend() {
 		return
 	}
+	start := len(e.members)
 	for k, v := range m {
+		e.members = append(e.members, member{k, v})
+	}
+	members := e.members[start:]
+	slices.SortFunc(members, func(a, b member) int { return strings.Compare(a.key, b.key) })
+	for _, m := range members {
 		empty := 0
-		if object, ok := v.(map[string]any); ok && object != nil && len(object) == 0 {
+		if object, ok := m.value.(map[string]any); ok && object != nil && len(object) == 0 {
 			empty = memberEmpty
 		}
-		if index, shared := e.strings.lookup(k, e.owner); shared {
-			e.int(index<<memberBits | memberShared | empty)
-		} else {
-			e.int(len(k)<<memberBits | empty)
-			e.literal(k)
-		}
+		e.int(len(m.key)<<1 | empty)
+		e.buf = append(e.buf, m.key...)
 		if empty != 0 {
 			e.heap += mapHeaderSize
 		} else {
-			e.jsonValue(v)
+			e.jsonValue(m.value)
 		}
 	}
+	clear(e.members[start:])
+	e.members = e.members[:start]
 	e.depth--
 }
 
 func (e *encoder) jsonElements(list []any) {
-	e.heap += sliceSize + allocSize(len(list)*interfaceSize)
+	e.heap += sliceSize + AllocSize(len(list)*interfaceSize)
 	if !e.descend() {
 		return
 	}
@@ -150,11 +150,9 @@ func (d *decoder) jsonValue() any {
 	case tagFloat:
 		return math.Float64frombits(bits.ReverseBytes64(d.uint()))
 	case tagNumber:
-		return json.Number(d.literal(argument))
-	case tagLiteral:
-		return d.literal(argument)
-	case tagShared:
-		return d.entries[argument].boxed
+		return json.Number(d.text(argument))
+	case tagString:
+		return d.text(argument)
 	case tagObject:
 		return d.jsonMembers(argument)
 	case tagArray:
@@ -167,12 +165,7 @@ func (d *decoder) jsonMembers(n int) map[string]any {
 	m := make(map[string]any, n)
 	for range n {
 		head := d.int()
-		var k string
-		if head&memberShared != 0 {
-			k = d.entries[head>>memberBits].text
-		} else {
-			k = d.literal(head >> memberBits)
-		}
+		k := d.text(head >> 1)
 		if head&memberEmpty != 0 {
 			m[k] = map[string]any{}
 		} else {

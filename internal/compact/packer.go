@@ -1,7 +1,7 @@
 package compact
 
 import (
-	"math"
+	"encoding/binary"
 	"reflect"
 	"sync"
 	"sync/atomic"
@@ -10,158 +10,160 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// maxLanes bounds how many objects of one resource are packed at once.
-const maxLanes = 4
+const (
+	// maxObsolete bounds the bytes of an earlier version that a later one keeps alive for nothing.
+	maxObsolete = 1 << 10
+	// maxSlack is the most that the allocator may add to a plain image, which is otherwise split.
+	maxSlack = 1 << 9
+	// smallPatch is a size at which a patch is taken however small its parent is.
+	smallPatch = 32
+)
 
-// Packer packs the objects of one resource, which share its string tables. It
-// is safe for concurrent use.
+// Packer packs the objects of one resource, and counts the memory of those that its user holds.
+// It is safe for concurrent use.
 type Packer struct {
-	first lane
-	// more are made when a caller finds the earlier ones busy. Waiting instead
-	// would idle cores during a fill; the price is a table for each.
-	more [maxLanes - 1]atomic.Pointer[lane]
+	onMismatch func(error)
+	packed     atomic.Uint64 // objects so far
+	distrusted atomic.Bool
+
+	mu       sync.Mutex // guards the fields below, every family, and changes to Packed.holds
+	baseless map[layout]*kin
+	bases    bases
+	// held is the bytes of all that is held, and sparse those of the bases that Survivors looks for.
+	held, sparse int
 }
 
-// lane packs one object at a time, against a table of its own.
-type lane struct {
-	size atomic.Int64 // of the table, so that asking takes no lock
-
-	mu          sync.Mutex // guards the fields below
-	strings     interner
-	provenances map[reflect.Type]*provenance // for the current table
-}
-
-// NewPacker returns a Packer that allocates nothing more until it is used.
-func NewPacker() *Packer {
-	return &Packer{}
+// NewPacker returns a Packer that allocates nothing more until it is used. If an object ever
+// unpacks to something else, it calls onMismatch, once, and keeps all further objects as they are.
+func NewPacker(onMismatch func(error)) *Packer {
+	return &Packer{onMismatch: onMismatch}
 }
 
 // Pack returns the compact form of obj, which the caller must not touch again.
-// owner is the object's storage key: strings are shared only between different
-// owners, so that updates of one object do not fill the table.
-func (p *Packer) Pack(owner string, obj runtime.Object) Packed {
+//
+// identity tells the object from its siblings. The caller stores it, so text that occurs in it,
+// such as a name or a UID, is not stored again. previous is nil, or an earlier version that was
+// packed with the same identity.
+func (p *Packer) Pack(identity string, obj runtime.Object, previous *Packed) *Packed {
 	root := reflect.ValueOf(obj)
-	if root.Kind() != reflect.Pointer || root.IsNil() {
-		return keep(obj)
+	if root.Kind() != reflect.Pointer || root.IsNil() || p.distrusted.Load() {
+		return Keep(obj)
 	}
 	e := newEncoder()
 	defer e.release()
-	from := p.lock().encodeAndUnlock(e, owner, root)
-	if e.refused {
-		return keep(obj)
+	e.layout = layout{plan: planFor(root.Type().Elem()), local: time.Local}
+	e.heap = AllocSize(e.plan.size)
+	if e.value(e.plan, root.UnsafePointer()); e.refused {
+		return Keep(obj)
 	}
-	payload, compressed := e.finish()
-	return Packed{payload: payload, from: from, heap: clampSize(e.heap), compressed: compressed}
+	v := e.patch(identity, previous)
+	if v == nil {
+		v = p.amongSiblings(e, identity)
+	}
+	v.heap = clampSize(e.heap)
+	if isSampled(p.packed.Add(1)) && !p.check(v, identity, obj) {
+		return Keep(obj)
+	}
+	return v
 }
 
-// lock returns the first free lane, locked.
-func (p *Packer) lock() *lane {
-	if p.first.mu.TryLock() {
-		return &p.first
-	}
-	for i := range p.more {
-		if p.more[i].Load() == nil {
-			p.more[i].CompareAndSwap(nil, &lane{})
-		}
-		if l := p.more[i].Load(); l.mu.TryLock() {
-			return l
-		}
-	}
-	p.first.mu.Lock()
-	return &p.first
-}
-
-// encodeAndUnlock is the part of Pack that needs the table.
-func (l *lane) encodeAndUnlock(e *encoder, owner string, root reflect.Value) *provenance {
-	defer l.mu.Unlock()
-	if l.strings.table == nil || l.strings.full() {
-		l.strings.startTable()
-		l.provenances = map[reflect.Type]*provenance{}
-	}
-	from := l.provenances[root.Type()]
-	if from == nil {
-		from = &provenance{plan: planFor(root.Type().Elem()), table: l.strings.table, local: time.Local}
-		l.provenances[root.Type()] = from
-	}
-	e.strings, e.owner, e.local = &l.strings, hashOwner(owner), from.local
-	e.heap += allocSize(from.plan.size)
-	e.value(from.plan, root.UnsafePointer())
-	l.size.Store(int64(l.strings.size()))
-	return from
-}
-
-// TableSize returns the bytes in the current string tables, with their indexes.
-func (p *Packer) TableSize() int {
-	size := p.first.size.Load()
-	for i := range p.more {
-		if l := p.more[i].Load(); l != nil {
-			size += l.size.Load()
-		}
-	}
-	return int(size)
-}
-
-// Packed is an immutable object in compact form. The zero value unpacks to nil.
-type Packed struct {
-	payload    string
-	from       *provenance
-	heap       uint32
-	compressed bool
-}
-
-// provenance is what it takes to read a payload. All objects of one type that were
-// packed against one table share it, which keeps Packed small.
-type provenance struct {
-	plan  *plan
-	table *table
-	local *time.Location
-
-	// kept is set, in place of the rest, for an object that has no payload.
-	kept runtime.Object
-}
-
-// keep holds an object that the compact form cannot express.
-func keep(obj runtime.Object) Packed {
-	if obj == nil {
-		return Packed{}
-	}
-	return Packed{from: &provenance{kept: obj}, heap: clampSize(measure(obj))}
-}
-
-// Unpack returns a new copy of the object, which the caller may modify. It
-// takes no lock of the Packer. The copy's strings point into the payload, so
-// clone any that will outlive both the copy and p.
-func (p Packed) Unpack() runtime.Object {
-	switch {
-	case p.from == nil:
+// patch returns the encoder's image as a difference from an earlier version, or nil if that does not pay.
+func (e *encoder) patch(identity string, earlier *Packed) *Packed {
+	if earlier == nil || earlier.kin.layout != e.layout || earlier.kin.retired.Load() {
 		return nil
-	case p.from.kept != nil:
-		return p.from.kept.DeepCopyObject()
 	}
-	d := decoder{data: p.payload, entries: p.from.table.load(), local: p.from.local}
-	if p.compressed {
-		d.decompress()
+	if earlier.form == formPatch {
+		earlier = earlier.parent
 	}
-	root := reflect.New(p.from.plan.typ)
-	d.value(p.from.plan, root.UnsafePointer())
-	return root.Interface().(runtime.Object)
+	x := newExpander()
+	defer x.release()
+	parent := x.expand(earlier, identity).data
+	delta, copied := e.diff(parent, identity, e.buf)
+	whole := len(earlier.data)
+	if earlier.parent != nil && earlier.parent != earlier.kin.base {
+		whole += len(earlier.parent.data)
+	}
+	if len(delta) > smallPatch+whole/2 || len(parent)-copied > maxObsolete {
+		return nil
+	}
+	return &Packed{form: formPatch, data: string(delta), parent: earlier, kin: earlier.kin}
 }
 
-// Size returns the bytes that p holds, rounded up roughly as the allocator
-// does, without the shared table.
-func (p Packed) Size() int {
-	if p.from != nil && p.from.kept != nil {
-		return int(p.heap)
+// amongSiblings returns the encoder's image as a difference from the nearest base, from a new one, or from none.
+func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
+	if len(e.buf) < minBase || len(e.buf) > maxBase {
+		return p.alone(e, identity)
 	}
-	return allocSize(len(p.payload))
+	s := sketchOf(e.buf)
+	p.mu.Lock()
+	nearest, likeness := p.bases.nearest(e.layout, &s, len(e.buf))
+	p.mu.Unlock()
+	v := e.against(nearest, identity)
+	if v == nil {
+		v, likeness = p.alone(e, identity), chanceLikeness
+	}
+
+	cost := v.ownSize()
+	if v.parent != nil && v.parent != v.kin.base {
+		cost += v.parent.ownSize()
+	}
+	p.mu.Lock()
+	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), len(e.buf)+packedSize+kinSize)
+	p.mu.Unlock()
+	if !due {
+		return v
+	}
+	k := &kin{layout: e.layout}
+	k.base = &Packed{form: formPlain, data: string(e.buf), kin: k}
+	p.mu.Lock()
+	p.bases.offer(k, &s)
+	p.mu.Unlock()
+	return extend(k.base, nil)
 }
 
-// UnpackedSize estimates the heap that one result of Unpack retains beyond
-// what p and its table hold.
-func (p Packed) UnpackedSize() int {
-	return int(p.heap)
+// against returns nil unless the image uses a fair part of the base, which it would keep alive.
+func (e *encoder) against(k *kin, identity string) *Packed {
+	if k == nil {
+		return nil
+	}
+	delta, copied := e.diff(k.base.data, identity, e.buf)
+	if copied < len(k.base.data)/4 || !pays(delta, e.buf) {
+		return nil
+	}
+	return &Packed{form: formDelta, data: string(delta), parent: k.base, kin: k}
 }
 
-func clampSize(n int) uint32 {
-	return uint32(min(n, math.MaxInt32))
+// pays reports whether a delta saves enough to be worth expanding on every read.
+func pays(delta, image []byte) bool { return len(delta) <= len(image)-len(image)/8 }
+
+func (p *Packer) alone(e *encoder, identity string) *Packed {
+	k := p.kinWithoutBase(e.layout)
+	if delta, _ := e.diff("", identity, e.buf); pays(delta, e.buf) {
+		return &Packed{form: formDelta, data: string(delta), kin: k}
+	}
+	if AllocSize(len(e.buf))-len(e.buf) <= maxSlack {
+		return &Packed{form: formPlain, data: string(e.buf), kin: k}
+	}
+	// A key of 32 KiB fills its allocation exactly. With the metadata it would take 40.
+	fits := allocFloor(len(e.buf))
+	return extend(&Packed{form: formPlain, data: string(e.buf[:fits]), kin: k}, e.buf[fits:])
+}
+
+// extend returns the image that is all of a plain parent, and then the rest.
+func extend(parent *Packed, rest []byte) *Packed {
+	delta := binary.AppendUvarint(nil, uint64(len(parent.data)+len(rest)))
+	delta = appendLiteral(appendStep(delta, nil, fromAligned, len(parent.data)), rest, fromNowhere)
+	return &Packed{form: formDelta, data: string(delta), parent: parent, kin: parent.kin}
+}
+
+func (p *Packer) kinWithoutBase(l layout) *kin {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.baseless == nil {
+		p.baseless = map[layout]*kin{}
+	}
+	if p.baseless[l] == nil {
+		p.baseless[l] = &kin{layout: l}
+	}
+	return p.baseless[l]
 }

@@ -66,11 +66,17 @@ type sliceHeader struct {
 
 // plans is bounded by the number of types in the binary.
 var plans = struct {
-	sync.Mutex
+	sync.RWMutex
 	byType map[reflect.Type]*plan
 }{byType: map[reflect.Type]*plan{}}
 
 func planFor(t reflect.Type) *plan {
+	plans.RLock()
+	p := plans.byType[t]
+	plans.RUnlock()
+	if p != nil {
+		return p
+	}
 	plans.Lock()
 	defer plans.Unlock()
 	return compile(t)

@@ -3,6 +3,7 @@ package compact
 import (
 	"math/bits"
 	"reflect"
+	"runtime/metrics"
 	"time"
 	"unsafe"
 )
@@ -20,14 +21,44 @@ const (
 	handleOverhead = 160 // an entry in the map of package unique
 )
 
-// allocSize approximates the allocator's size classes, which are about an
-// eighth apart.
-func allocSize(n int) int {
-	step := 8
-	if n > 32 {
-		step = min(max(16, 1<<(bits.Len(uint(n))-4)), 8<<10)
+const (
+	// The allocator has size classes up to maxSmallAlloc, and gives whole pages beyond.
+	maxSmallAlloc = 32 << 10
+	pageSize      = 8 << 10
+)
+
+// sizeClasses has the class of each small size, by eights. The runtime tells them as the buckets
+// of a histogram, each of which starts one byte above a class.
+var sizeClasses = func() (classes [maxSmallAlloc/8 + 1]uint16) {
+	sample := []metrics.Sample{{Name: "/gc/heap/allocs-by-size:bytes"}}
+	metrics.Read(sample)
+	buckets := sample[0].Value.Float64Histogram().Buckets
+	for i := range classes {
+		for buckets[0] <= float64(8*i) {
+			buckets = buckets[1:]
+		}
+		classes[i] = uint16(min(buckets[0]-1, maxSmallAlloc))
 	}
-	return (n + step - 1) &^ (step - 1)
+	return classes
+}()
+
+// AllocSize returns the heap that an allocation of n bytes takes.
+func AllocSize(n int) int {
+	if n > maxSmallAlloc {
+		return (n + pageSize - 1) &^ (pageSize - 1)
+	}
+	return int(sizeClasses[(n+7)/8])
+}
+
+// allocFloor returns the largest size up to n that the allocator does not round up.
+func allocFloor(n int) int {
+	if n > maxSmallAlloc {
+		return n &^ (pageSize - 1)
+	}
+	for n &^= 7; AllocSize(n) != n; {
+		n -= 8
+	}
+	return n
 }
 
 // mapSize estimates a map made for n entries: one group of slots, or a power
@@ -37,10 +68,10 @@ func mapSize(n, slotSize int) int {
 	case n == 0:
 		return mapHeaderSize
 	case n <= mapGroupSlots:
-		return mapHeaderSize + allocSize(mapGroupSlots*(slotSize+1))
+		return mapHeaderSize + AllocSize(mapGroupSlots*(slotSize+1))
 	}
 	slots := 1 << bits.Len(uint(n*8/7-1))
-	return mapHeaderSize + mapTableSize + allocSize(slots*(slotSize+1))
+	return mapHeaderSize + mapTableSize + AllocSize(slots*(slotSize+1))
 }
 
 // measure estimates the heap that an object of any type retains.
@@ -71,14 +102,14 @@ func (m meter) reachable(v reflect.Value) int {
 	n := 0
 	switch v.Kind() {
 	case reflect.String:
-		n = allocSize(v.Len())
+		n = AllocSize(v.Len())
 	case reflect.Pointer:
 		if v.Type() != reflect.TypeFor[*time.Location]() && m.first(v) { // zones are shared
-			n = allocSize(int(v.Type().Elem().Size())) + m.reachable(v.Elem())
+			n = AllocSize(int(v.Type().Elem().Size())) + m.reachable(v.Elem())
 		}
 	case reflect.Interface:
 		if v = v.Elem(); v.IsValid() && v.Kind() != reflect.Pointer && v.Kind() != reflect.Map {
-			n = allocSize(int(v.Type().Size()))
+			n = AllocSize(int(v.Type().Size()))
 		}
 		n += m.reachable(v)
 	case reflect.Struct:
@@ -89,7 +120,7 @@ func (m meter) reachable(v reflect.Value) int {
 		n = m.elements(v)
 	case reflect.Slice:
 		if m.first(v) {
-			n = allocSize(v.Cap()*int(v.Type().Elem().Size())) + m.elements(v)
+			n = AllocSize(v.Cap()*int(v.Type().Elem().Size())) + m.elements(v)
 		}
 	case reflect.Map:
 		if m.first(v) {

@@ -4,9 +4,9 @@ import (
 	"math"
 	"math/rand"
 	goruntime "runtime"
+	"slices"
 	"strings"
 	"testing"
-	"unsafe"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -69,68 +69,96 @@ func TestEstimates(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			const n = 300
-			p, estimate := NewPacker(), 0
-			packed := make([]Packed, n)
+			p, estimate, bound := newPacker(t), 0, 0
+			packed := make([]*Packed, n)
 			for i := range packed {
-				packed[i] = p.Pack(key(i), build(i))
-				estimate += packed[i].UnpackedSize()
+				packed[i] = p.Pack(key(i), build(i), nil)
+				_, size := packed[i].View(key(i))
+				estimate, bound = estimate+size, bound+packed[i].UnpackedSize()
 			}
-			checkEstimate(t, "unpacked", estimate/n, heapOf(n, func(i int) runtime.Object { return packed[i].Unpack() }))
+			measured := heapOf(n, func(i int) runtime.Object { return packed[i].Unpack(key(i)) })
+			checkEstimate(t, "unpacked", estimate/n, measured)
+			if bound/n < measured*9/10 || bound/n > 2*measured {
+				t.Errorf("UnpackedSize is %d for %d bytes", bound/n, measured)
+			}
 		})
 	}
 }
 
 func TestEstimateOfKeptObject(t *testing.T) {
-	build := func(i int) Packed { return keep(shapes[1].pod(t, i)) }
-	checkEstimate(t, "kept", build(0).Size(), heapOf(100, build))
+	for _, s := range shapes {
+		build := func(i int) *Packed { return Keep(s.pod(t, i)) }
+		checkEstimate(t, s.name, build(0).Size(), heapOf(100, build))
+	}
+}
+
+func TestAllocSize(t *testing.T) {
+	for n := 33; n < 100_000; n += 1 + n/50 {
+		if got, want := AllocSize(n), cap(slices.Grow([]byte(nil), n)); got != want {
+			t.Fatalf("AllocSize(%d) = %d, want %d", n, got, want)
+		}
+		if floor := allocFloor(n); floor > n || AllocSize(floor) != floor || AllocSize(floor+1) <= n {
+			t.Fatalf("allocFloor(%d) = %d", n, floor)
+		}
+	}
 }
 
 func TestPodsAreSmall(t *testing.T) {
-	if size := unsafe.Sizeof(Packed{}); size > 32 {
-		t.Errorf("Packed takes %d bytes", size)
-	}
-	limits := map[string]int{"typed": 1500, "unstructured": 2900}
+	limits := map[string]int{"typed": 700, "unstructured": 750}
 	for _, s := range shapes {
 		t.Run(s.name, func(t *testing.T) {
 			const n = 300
 			decoded := heapOf(n, func(i int) runtime.Object { return s.pod(t, i) })
-			p, packed, size := NewPacker(), make([]Packed, n), 0
+			p, packed := newPacker(t), make([]*Packed, n)
 			held := heapOf(n, func(i int) bool {
-				packed[i] = p.Pack(key(i), s.pod(t, i))
-				size += packed[i].Size()
+				packed[i] = p.Pack(key(i), s.pod(t, i), nil)
+				p.Hold(packed[i])
 				return true
 			})
-			unpacked := heapOf(n, func(i int) runtime.Object { return packed[i].Unpack() })
-			t.Logf("bytes per pod: %d packed, %d unpacked, %d decoded; table of %d", size/n, unpacked, decoded, p.TableSize())
-			checkEstimate(t, "packed, with the table", (size+p.TableSize())/n, held)
+			size, _ := p.Size()
+			unpacked := heapOf(n, func(i int) runtime.Object { return packed[i].Unpack(key(i)) })
+			t.Logf("bytes per pod: %d packed, %d unpacked, %d decoded", size/n, unpacked, decoded)
+			checkEstimate(t, "packed, with the bases", size/n, held)
 			if size/n > limits[s.name] {
 				t.Errorf("a packed pod takes %d bytes", size/n)
 			}
-			if unpacked >= decoded {
-				t.Errorf("an unpacked pod takes %d bytes, a decoded one %d", unpacked, decoded)
+			if size/n+unpacked >= decoded {
+				t.Errorf("a pod takes %d bytes packed and %d unpacked, but %d as it was decoded", size/n, unpacked, decoded)
 			}
-			checkUnpack(t, packed[n-1], s.pod(t, n-1))
+			checkUnpack(t, packed[n-1], key(n-1), s.pod(t, n-1))
 		})
 	}
 }
 
 func TestCompressionOnlyWhenItPays(t *testing.T) {
-	p := NewPacker()
-	if packed := p.Pack("a", randomSecret(0, 10_000)); packed.compressed {
+	p := newPacker(t)
+	if v := p.Pack("a", randomSecret(0, 10_000), nil); v.form != formPlain {
 		t.Error("random bytes were compressed")
 	}
-	if size := p.Pack("a", hold(strings.Repeat("text", 2500))).Size(); size > 1000 {
+	if size := p.Pack("a", hold(strings.Repeat("text", 2500)), nil).Size(); size > 1000 {
 		t.Errorf("10,000 repetitive bytes take %d", size)
 	}
 }
 
+// Decoded, a key of one of these sizes takes no more than its length.
+func TestIncompressibleObjectsWasteLittle(t *testing.T) {
+	for _, size := range []int{4 << 10, 8 << 10, 16 << 10, 28 << 10, 32 << 10, 256 << 10, 1 << 20} {
+		secret := randomSecret(size, size)
+		v := newPacker(t).Pack("a", secret, nil)
+		checkUnpack(t, v, "a", secret)
+		if v.Size() > size+maxSlack+2*packedSize {
+			t.Errorf("%d random bytes take %d", size, v.Size())
+		}
+	}
+}
+
 func TestPackersHoldLittle(t *testing.T) {
-	if size := heapOf(1000, func(int) *Packer { return NewPacker() }); size > 256 {
+	if size := heapOf(1000, func(int) *Packer { return newPacker(t) }); size > 256 {
 		t.Errorf("an unused Packer takes %d bytes", size)
 	}
 	size := heapOf(20, func(i int) *Packer {
-		p := NewPacker()
-		p.Pack("a", randomSecret(i, 1<<20))
+		p := newPacker(t)
+		p.Pack("a", randomSecret(i, 1<<20), nil)
 		return p
 	})
 	if size > 16<<10 {
@@ -139,8 +167,8 @@ func TestPackersHoldLittle(t *testing.T) {
 }
 
 func TestLargeScratchBufferIsDropped(t *testing.T) {
-	NewPacker().Pack("a", randomSecret(0, 1<<20))
-	if e := newEncoder(); max(cap(e.buf), cap(e.squeezed)) > maxPooledBuffer {
-		t.Errorf("the pool kept buffers of %d and %d bytes", cap(e.buf), cap(e.squeezed))
+	newPacker(t).Pack("a", randomSecret(0, 1<<20), nil)
+	if e := newEncoder(); max(cap(e.buf), cap(e.window)) > maxPooledBuffer {
+		t.Errorf("the pool kept buffers of %d and %d bytes", cap(e.buf), cap(e.window))
 	}
 }

@@ -13,18 +13,19 @@ import (
 const namespace = "crowsnest"
 
 var (
-	memoryBytes      = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames or shared.", "kind")
-	watchers         = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
-	unreadable       = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
-	ready            = gauge("ready", "Caches of the resource that are filled and serving.")
-	formLookups      = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
-	rebuilds         = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
-	backfills        = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
-	refusals         = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
-	etcdFallback     = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
-	sharedReads      = counter("shared_reads_total", "HTTP lists and watches with initial events from the cache, by outcome: shared, or why not.", "outcome")
-	sharedObjects    = counter("shared_objects_total", "Objects that were sent from shared bytes, encoded to make them, or checked against them.", "action")
-	sharedMismatches = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
+	memoryBytes       = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames or shared.", "kind")
+	watchers          = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
+	unreadable        = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
+	ready             = gauge("ready", "Caches of the resource that are filled and serving.")
+	formLookups       = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
+	rebuilds          = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
+	backfills         = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
+	refusals          = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
+	etcdFallback      = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+	sharedReads       = counter("shared_reads_total", "HTTP lists and watches with initial events from the cache, by outcome: shared, or why not.", "outcome")
+	sharedObjects     = counter("shared_objects_total", "Objects that were sent from shared bytes, encoded to make them, or checked against them.", "action")
+	sharedMismatches  = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
+	packingMismatches = counter("packing_mismatches_total", "Caches that stopped packing because an object unpacked to something else.")
 
 	// BudgetBytes is the sum of the memory budgets in use.
 	BudgetBytes = metrics.NewGauge(&metrics.GaugeOpts{
@@ -33,7 +34,7 @@ var (
 	})
 
 	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready}
-	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches}
+	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
 
 func gauge(name, help string, labels ...string) *metrics.GaugeVec {
@@ -105,6 +106,7 @@ func Acquire(gr schema.GroupResource) *Resource {
 		rebuilds.WithLabelValues(g, r, string(cause))
 	}
 	sharedMismatches.WithLabelValues(g, r)
+	packingMismatches.WithLabelValues(g, r)
 	return &Resource{
 		GroupResource: gr,
 		EntryBytes:    memoryBytes.WithLabelValues(g, r, "entries"),
@@ -179,4 +181,9 @@ func (r *Resource) SharedObjects(action string, n int) {
 // SharedMismatch counts a store that stopped sharing bytes.
 func (r *Resource) SharedMismatch() {
 	sharedMismatches.WithLabelValues(r.Group, r.Resource).Inc()
+}
+
+// PackingMismatch counts a cache that stopped packing.
+func (r *Resource) PackingMismatch() {
+	packingMismatches.WithLabelValues(r.Group, r.Resource).Inc()
 }

@@ -1,0 +1,119 @@
+package compact
+
+import (
+	"math"
+	"reflect"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// form says what the data of a Packed is.
+type form uint8
+
+const (
+	formKept  form = iota // nothing; the object is held as it is
+	formPlain             // the image
+	formDelta             // a delta from a plain parent, or from none
+	formPatch             // a delta from an earlier version, which is not itself a patch
+
+	// maxChain is the most that one read visits: a patch, a delta and a plain image.
+	maxChain = 3
+)
+
+// Packed is an immutable object in compact form. It is read with the identity that it was packed with.
+type Packed struct {
+	data   string
+	parent *Packed
+	kin    *kin
+	// heap is what a kept object takes, or else an unpacked one without its strings and bytes.
+	heap uint32
+	// holds counts the calls of Hold and the children that are held. It changes under the Packer's lock.
+	holds atomic.Int32
+	form  form
+}
+
+// layout is what it takes to read an image.
+type layout struct {
+	plan  *plan
+	local *time.Location
+}
+
+// kin is what objects have in common: those with one base, or those with one layout and no base.
+// A kept object has its own.
+type kin struct {
+	layout
+	kept runtime.Object
+	base *Packed
+	family
+}
+
+const (
+	packedSize = int(unsafe.Sizeof(Packed{}))
+	kinSize    = int(unsafe.Sizeof(kin{}))
+)
+
+// Keep holds obj as it is. The caller must not touch it again.
+func Keep(obj runtime.Object) *Packed {
+	return &Packed{kin: &kin{kept: obj}, heap: clampSize(measure(obj))}
+}
+
+// Unpack returns a new copy of the object, which the caller may modify. It takes no lock. The
+// copy's strings point into packed data, so clone any that will long outlive the copy.
+func (v *Packed) Unpack(identity string) runtime.Object {
+	obj, _ := v.View(identity)
+	if v.form == formKept && obj != nil {
+		return obj.DeepCopyObject()
+	}
+	return obj
+}
+
+// View returns the object for reading only, and the heap that it takes beside v. That is none if
+// the object was kept.
+func (v *Packed) View(identity string) (obj runtime.Object, size int) {
+	if v.form == formKept {
+		return v.kin.kept, 0
+	}
+	x := newExpander()
+	im := x.expand(v, identity)
+	d := decoder{reader: reader{data: im.data}, pieces: im.pieces, local: v.kin.local}
+	root := reflect.New(v.kin.plan.typ)
+	d.value(v.kin.plan, root.UnsafePointer())
+	x.release()
+	return root.Interface().(runtime.Object), int(v.heap) + d.heap
+}
+
+// UnpackedSize estimates, from above, the heap that one result of Unpack takes.
+func (v *Packed) UnpackedSize() int {
+	if v.form == formKept || v.form == formPlain {
+		return int(v.heap) + len(v.data)
+	}
+	delta := reader{data: v.data}
+	return int(v.heap) + delta.int()
+}
+
+// Size returns the bytes that v keeps alive, leaving out a base that some held object uses.
+func (v *Packed) Size() (size int) {
+	for ; v != nil && (v != v.kin.base || v.holds.Load() == 0); v = v.parent {
+		size += v.ownSize()
+	}
+	return size
+}
+
+// ownSize leaves out the parent.
+func (v *Packed) ownSize() int {
+	size := AllocSize(packedSize) + AllocSize(len(v.data))
+	if v.form == formKept {
+		size += int(v.heap)
+	}
+	if v.form == formKept || v == v.kin.base {
+		size += AllocSize(kinSize)
+	}
+	return size
+}
+
+func clampSize(n int) uint32 {
+	return uint32(min(n, math.MaxInt32))
+}

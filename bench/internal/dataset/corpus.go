@@ -74,9 +74,13 @@ func (c *Corpus) Dataset(shape Shape, objects int) Dataset {
 func (c *Corpus) Name(d Dataset, i int) types.NamespacedName { return c.replica(d, i).name() }
 
 // Value returns the object that the stamp names, as etcd stores it.
-func (c *Corpus) Value(d Dataset, stamp check.Stamp) ([]byte, error) {
+func (c *Corpus) Value(d Dataset, stamp check.Stamp) ([]byte, error) { return c.Updated(d, stamp, 0) }
+
+// Updated is Value after some status updates. Each flips the object's last condition, if it has any,
+// and moves that condition's time and the time of its last manager.
+func (c *Corpus) Updated(d Dataset, stamp check.Stamp, updates int) ([]byte, error) {
 	r := c.replica(d, stamp.Index)
-	r.stamp = stamp
+	r.stamp, r.updates = stamp, updates
 	var object runtime.Object
 	switch d.Shape {
 	case Unstructured:

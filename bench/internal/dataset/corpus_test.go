@@ -6,8 +6,10 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/validation"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -18,9 +20,11 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
+var builtinOnce = sync.OnceValues(Builtin)
+
 func builtin(t *testing.T) *Corpus {
 	t.Helper()
-	c, err := Builtin()
+	c, err := builtinOnce()
 	expect.NoError(t, err)
 	return c
 }
@@ -36,7 +40,9 @@ func typed[T runtime.Object](t *testing.T, c *Corpus, i int) T {
 }
 
 func TestEveryShapeIsStampedAndRepeatable(t *testing.T) {
-	c, again := builtin(t), builtin(t)
+	c := builtin(t)
+	again, err := Builtin()
+	expect.NoError(t, err)
 	for _, shape := range Shapes {
 		d, want := c.Dataset(shape, 1_000_000), check.Stamp{Index: 999_999, Written: 5}
 		value, err := c.Value(d, want)
@@ -53,6 +59,22 @@ func TestEveryShapeIsStampedAndRepeatable(t *testing.T) {
 		if shape == Small && len(value) >= 1000 {
 			t.Errorf("a small object takes %d bytes", len(value))
 		}
+	}
+}
+
+func TestAStatusUpdateChangesOneConditionAndItsManager(t *testing.T) {
+	c := builtin(t)
+	value, err := c.Updated(c.Dataset(Typed, 1), check.Stamp{}, 1)
+	expect.NoError(t, err)
+	before, after := typed[*corev1.Pod](t, c, 0), &corev1.Pod{}
+	expect.NoError(t, runtime.DecodeInto(scheme.Codecs.UniversalDeserializer(), value, after))
+	ready, kubelet := &after.Status.Conditions[3], &after.ManagedFields[1]
+	if ready.Status != corev1.ConditionFalse || !ready.LastTransitionTime.After(before.Status.Conditions[3].LastTransitionTime.Time) || !kubelet.Time.Equal(&ready.LastTransitionTime) {
+		t.Errorf("got the condition %v, managed at %v", ready, kubelet.Time)
+	}
+	*ready, *kubelet = before.Status.Conditions[3], before.ManagedFields[1]
+	if diff := cmp.Diff(before, after); diff != "" {
+		t.Errorf("more has changed:\n%s", diff)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -26,6 +27,8 @@ const (
 	nodeMark       = "@@node@@"
 	hostIPMark     = "@@hostIP@@"
 	podIPMark      = "@@podIP@@"
+	conditionMark  = "@@condition@@"
+	updatedMark    = "@@updated@@"
 )
 
 var marks = map[string]part{
@@ -36,10 +39,14 @@ var marks = map[string]part{
 	uidMark:        func(r replica) string { return r.own("uid").uid() },
 	idMark:         func(r replica) string { return strconv.Itoa(r.index) },
 	stampMark:      func(r replica) string { return r.stamp.String() },
-	workloadMark:   replica.workloadName,
-	hashMark:       replica.workloadHash,
-	nodeMark:       func(r replica) string { return NodeName(Node(r.index)) },
-	hostIPMark:     func(r replica) string { return fmt.Sprintf("192.168.%d.%d", Node(r.index)/250, Node(r.index)%250+1) },
+	conditionMark:  func(r replica) string { return [...]string{"True", "False"}[r.updates%2] },
+	updatedMark: func(r replica) string {
+		return epoch.Add(r.age() + time.Duration(9+r.updates*(1+r.own("updated").IntN(86400)))*time.Second).Format(time.RFC3339)
+	},
+	workloadMark: replica.workloadName,
+	hashMark:     replica.workloadHash,
+	nodeMark:     func(r replica) string { return NodeName(Node(r.index)) },
+	hostIPMark:   func(r replica) string { return fmt.Sprintf("192.168.%d.%d", Node(r.index)/250, Node(r.index)%250+1) },
 	podIPMark: func(r replica) string {
 		return fmt.Sprintf("10.%d.%d.%d", 128+Node(r.index)/250, Node(r.index)%250, r.index%PerNode*8+2)
 	},
@@ -59,6 +66,12 @@ func mark(sample *unstructured.Unstructured) (map[string]any, template, error) {
 		return nil, t, err
 	}
 	object["apiVersion"], object["kind"] = apiVersionMark, kindMark
+	if condition := lastOf(object, "status", "conditions"); condition["lastTransitionTime"] != nil {
+		condition["status"], condition["lastTransitionTime"] = conditionMark, updatedMark
+	}
+	if manager := lastOf(object, "metadata", "managedFields"); manager != nil {
+		manager["time"] = updatedMark
+	}
 	switch sample.GroupVersionKind() {
 	case Pod:
 		err = markPod(object)
@@ -66,6 +79,15 @@ func mark(sample *unstructured.Unstructured) (map[string]any, template, error) {
 		markSecret(object)
 	}
 	return object, t, err
+}
+
+// lastOf returns the last object in the list at a path, or nil.
+func lastOf(object map[string]any, path ...string) (last map[string]any) {
+	field, _, _ := unstructured.NestedFieldNoCopy(object, path...)
+	if list, _ := field.([]any); len(list) > 0 {
+		last, _ = list[len(list)-1].(map[string]any)
+	}
+	return last
 }
 
 func markMeta(meta *metav1.ObjectMeta) template {

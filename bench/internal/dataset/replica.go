@@ -19,6 +19,7 @@ type replica struct {
 	template *template
 	workload uint64
 	stamp    check.Stamp
+	updates  int
 }
 
 // workloads splits each run of 25 copies of a sample. All that are marked 0 form one large workload,

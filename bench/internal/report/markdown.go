@@ -81,11 +81,14 @@ func (r *Results) cells(row Row) []string {
 			ratio += " (" + number(s.low) + "–" + number(s.high) + ")"
 		}
 	}
-	if row.Target != 0 && row.capped() {
-		scale, suffix := row.Unit.scale(row.Target)
-		target = fmt.Sprintf("≤ %g%s", row.Target/scale, suffix)
-	} else if row.Target != 0 {
+	switch scale, suffix := row.Unit.scale(row.Target); {
+	case row.Target == 0:
+	case !row.absolute():
 		target = fmt.Sprintf("≥ %g", row.Target)
+	case row.Unit == PerSecond:
+		target = fmt.Sprintf("≥ %g%s", row.Target/scale, suffix)
+	default:
+		target = fmt.Sprintf("≤ %g%s", row.Target/scale, suffix)
 	}
 	return append(cells, ratio, target, string(r.verdict(row)))
 }

@@ -28,9 +28,9 @@ func TestPercentile(t *testing.T) {
 func TestRatioAndVerdict(t *testing.T) {
 	voided := row("void", Seconds, 1, []float64{9}, nil)
 	voided.Series[Crowsnest] = Series{Values: []float64{1}, Void: "an event was lost"}
-	capped := func(limit float64) Row {
-		r := row("capped", Bytes, limit, nil, []float64{2})
-		r.Ceiling = true
+	absolute := func(unit Unit, bound float64) Row {
+		r := row("absolute", unit, bound, nil, []float64{2})
+		r.Absolute = true
 		return r
 	}
 	for _, tc := range []struct {
@@ -45,8 +45,10 @@ func TestRatioAndVerdict(t *testing.T) {
 		{row("growing", Times, 2, nil, []float64{3}), spread{}, missed},
 		{row("no target", Seconds, 0, []float64{1}, []float64{1}), spread{1, 1, 1}, unjudged},
 		{row("no peer", Seconds, 2, nil, []float64{1}), spread{}, unjudged},
-		{capped(3), spread{}, met},
-		{capped(1), spread{}, missed},
+		{absolute(Bytes, 3), spread{}, met},
+		{absolute(PerSecond, 3), spread{}, missed},
+		{absolute(PerSecond, 1), spread{}, met},
+		{absolute(Bytes, 1), spread{}, missed},
 		{voided, spread{}, void},
 	} {
 		ratio, _ := tc.row.ratio()

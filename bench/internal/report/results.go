@@ -67,9 +67,9 @@ type Row struct {
 	Order int `json:"order"`
 	// Target, unless zero, is the least ratio to stock.
 	Target float64 `json:"target,omitempty"`
-	// Ceiling makes Target the most that our own figure may be. It is implied by Times.
-	Ceiling bool                 `json:"ceiling,omitempty"`
-	Series  map[Contender]Series `json:"series"`
+	// Absolute makes Target a bound on our own figure, and not on the ratio. It is implied by Times.
+	Absolute bool                 `json:"absolute,omitempty"`
+	Series   map[Contender]Series `json:"series"`
 }
 
 // A Series holds one figure for each repetition.

@@ -37,7 +37,7 @@ func (r Row) ratio() (spread, bool) {
 	return spread{median: above.median / below.median, low: above.low / below.high, high: above.high / below.low}, true
 }
 
-func (r Row) capped() bool { return r.Ceiling || r.Unit == Times }
+func (r Row) absolute() bool { return r.Absolute || r.Unit == Times }
 
 type verdict string
 
@@ -54,9 +54,12 @@ func (r *Results) verdict(row Row) verdict {
 	}
 	figure, known := row.ratio()
 	holds := figure.median >= row.Target
-	if row.capped() {
+	if row.absolute() {
 		figure, known = row.Series[Crowsnest].spread()
 		holds = figure.median <= row.Target
+		if row.Unit == PerSecond {
+			holds = figure.median >= row.Target
+		}
 	}
 	switch {
 	case !known || row.Target == 0 || r.Setup.Quick:

@@ -23,12 +23,12 @@ import (
 // contentSample is how many objects checkContent compares.
 const contentSample = 25
 
-// checkComplete lists everything, unless a step has already gone over all objects.
+// checkComplete watch-lists everything, unless a step has already gone over all objects.
 func (t *trial) checkComplete() error {
 	if len(t.warmed) > 0 {
 		return nil
 	}
-	_, err := t.warmUp(warmth{format: t.nativeFormat()})
+	_, err := t.warmUp(warmth{watch: true, format: t.nativeFormat()})
 	return err
 }
 

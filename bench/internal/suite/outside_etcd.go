@@ -26,6 +26,8 @@ type stored struct {
 	stamps []check.Stamp
 	// bytes is the size of all values, and largest that of one.
 	bytes, largest int
+	// updates counts the status updates that the values have had.
+	updates int
 }
 
 // load puts a dataset in etcd the first time that it is asked for.
@@ -36,17 +38,8 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 		return s, nil
 	}
 	s := &stored{values: make([][]byte, d.Objects), stamps: make([]check.Stamp, d.Objects)}
-	err := parallel(writers, func(writer int) (err error) {
-		for i := writer; i < d.Objects && err == nil; i += writers {
-			s.values[i], err = o.corpus.Value(d, check.Stamp{Index: i})
-		}
-		return err
-	})
-	if err != nil {
+	if err := o.generate(s, d); err != nil {
 		return nil, err
-	}
-	for _, value := range s.values {
-		s.bytes, s.largest = s.bytes+len(value), max(s.largest, len(value))
 	}
 	if _, err := o.write(s, Writes{Dataset: d, Indexes: sequence(d.Objects, d.Objects), Batched: true}); err != nil {
 		return nil, err
@@ -54,6 +47,30 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 	log.Printf("    loaded %d objects of %d bytes", d.Objects, s.bytes/d.Objects)
 	o.stored[d] = s
 	return s, nil
+}
+
+func (o *Outside) generate(s *stored, d dataset.Dataset) error {
+	err := parallel(writers, func(writer int) (err error) {
+		for i := writer; i < d.Objects && err == nil; i += writers {
+			s.values[i], err = o.corpus.Updated(d, check.Stamp{Index: i}, s.updates)
+		}
+		return err
+	})
+	s.bytes = 0
+	for _, value := range s.values {
+		s.bytes, s.largest = s.bytes+len(value), max(s.largest, len(value))
+	}
+	return err
+}
+
+// PrepareStatusUpdate makes the next write of each object a status update. The caller must write them all.
+func (o *Outside) PrepareStatusUpdate(d dataset.Dataset, _ *None) error {
+	s, err := o.load(d)
+	if err != nil {
+		return err
+	}
+	s.updates++
+	return o.generate(s, d)
 }
 
 func (o *Outside) key(d dataset.Dataset, i int) string { return d.Key(o.corpus.Name(d, i)) }

@@ -17,8 +17,8 @@ type Options struct {
 	Objects    int
 	// APIServer is the path of crowsnest-apiserver.
 	APIServer string
-	// Repetitions applies to the two caches on Pods. CostlyRepetitions replaces it for costly
-	// steps, for the other shapes and for the other contenders.
+	// Repetitions applies to the two caches. CostlyRepetitions replaces it for costly steps and
+	// shapes, and for the other contenders.
 	Repetitions, CostlyRepetitions int
 	// Extended adds figures that no target needs: uncached etcd and the limit on unstructured
 	// objects, and stock where Crowsnest is compared with itself.
@@ -95,7 +95,7 @@ func (o Options) addSteps(job *Job) {
 				Order: place(job.Section, job.Scenario, i, k, slices.Index(dataset.Shapes, shape)),
 			}
 			if o.Corpus.Source == "" {
-				row.Target, row.Ceiling = r.targets[shape], slices.Equal(step.contenders, oursOnly)
+				row.Target, row.Absolute = r.targets[shape], slices.Equal(step.contenders, oursOnly)
 			}
 			job.rows = append(job.rows, row)
 		}
@@ -115,17 +115,19 @@ func (o Options) repetitions(job Job, s step) int {
 	if contenders == nil {
 		contenders = caches
 	}
-	// A shape is secondary in a scenario that is mainly about Pods.
+	// A shape is secondary in a scenario that is mainly about Pods. Outside the whole-server rows,
+	// custom resources take too long to repeat as often as those.
 	secondary := !slices.Contains(pods, shape) && len(job.scenario.shapes) > 1
+	slow := shape == dataset.Unstructured && !job.scenario.whole
 	isCache := slices.Contains(caches, contender)
 	switch {
 	case !slices.Contains(contenders, contender), s.shapes != nil && !slices.Contains(s.shapes, shape), secondary && !isCache:
 		return 0
 	case s.needsPods && o.Corpus.Kind != dataset.Pod:
 		return 0
-	case !o.Extended && (slices.Contains(s.extended, contender) || shape == dataset.Unstructured && !isCache && !job.scenario.whole):
+	case !o.Extended && (slices.Contains(s.extended, contender) || slow && !isCache):
 		return 0
-	case slices.Contains(s.costly, contender), slices.Contains(job.scenario.costly, contender), secondary, !isCache:
+	case slices.Contains(s.costly, contender), slices.Contains(job.scenario.costly, contender), secondary, slow, !isCache:
 		return o.CostlyRepetitions
 	default:
 		return o.Repetitions

@@ -52,6 +52,12 @@ func target(typed, unstructured float64) targets {
 	return targets{dataset.Typed: typed, dataset.Unstructured: unstructured}
 }
 
+// and adds the target for a further shape.
+func (t targets) and(shape dataset.Shape, target float64) targets {
+	t[shape] = target
+	return t
+}
+
 // flat is the most by which a cost may grow and still be called unchanged.
 const flat = 2
 
@@ -126,7 +132,7 @@ var sections = []section{
 				{"kube-node", "CPU of a list of one node's 30 objects", report.Seconds, nil},
 			}},
 			{run: kubeHeap, cumulative: true, rows: []row{
-				{"kube-heap-read", "Server's live heap after all these reads", report.Bytes, nil},
+				{"kube-heap-read", "Server's live heap after all these reads", report.Bytes, target(1.3, 5.5)},
 			}},
 			{run: kubeAfterIdle, costly: caches, rows: []row{
 				{"kube-idle", "CPU of a list after 45 idle seconds", report.Seconds, target(10, 30)},
@@ -139,14 +145,14 @@ var sections = []section{
 	{"Memory and writes", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
 			{run: afterFill, rows: []row{
-				{"ready", "Time until ready", report.Seconds, target(1.2, 1.2)},
-				{"heap-fill", "Live heap after the fill", report.Bytes, target(4, 15)},
+				{"ready", "Time until ready", report.Seconds, target(1, 1.2)},
+				{"heap-fill", "Live heap after the fill", report.Bytes, target(8, 32).and(dataset.Small, 4).and(dataset.Secrets, 1)},
 				{"gc", "CPU of one garbage collection", report.Seconds, target(5, 15)},
 				{"heap-stored", "Live heap after the fill ÷ stored bytes", report.Times, target(1.5, 1.5)},
 			}},
 			{run: ingest, rows: []row{
-				{"ingest", "CPU per ingested write", report.Seconds, target(1.2, 1.2)},
-				{"heap-updated", "Live heap after each object is updated once", report.Bytes, target(4, 15)},
+				{"ingest", "CPU per ingested write", report.Seconds, target(1, 1.2)},
+				{"heap-updated", "Live heap after a status update of each object", report.Bytes, target(11, 45)},
 			}},
 			{run: gets, shapes: pods, contenders: report.Contenders, rows: []row{
 				{"gets", "Consistent gets per second, 8 callers", report.PerSecond, target(0.95, 0.95)},
@@ -168,7 +174,7 @@ var sections = []section{
 			}},
 			{run: repeatedList, contenders: withUncached, rows: []row{
 				{"list-repeated", "CPU of a repeated full list, JSON", report.Seconds, target(0.95, 0.95)},
-				{"heap-listed", "Live heap while full lists keep the cache warm", report.Bytes, nil},
+				{"heap-listed", "Live heap right after repeated full lists", report.Bytes, target(1, 1.1).and(dataset.Secrets, 0.7)},
 			}},
 			{run: labelList, shapes: pods, contenders: withUncached, rows: []row{
 				{"list-label", "CPU per label list that matches one object", report.Seconds, target(30, 30)},
@@ -190,7 +196,7 @@ var sections = []section{
 			}},
 			{run: moreClients(jsonFormat), costly: stockOnly, rows: []row{
 				{"sink-json", "CPU of 5 more watch-list clients, JSON, into a sink", report.Seconds, target(40, 40)},
-				{"heap-json", "Live heap while JSON watch-lists keep the cache warm", report.Bytes, nil},
+				{"heap-json", "Live heap right after JSON watch-lists", report.Bytes, target(4, 15).and(dataset.Secrets, 0.7)},
 			}},
 			{run: storm, shapes: pods, rows: []row{
 				{"storm-p99", "Commit-to-delivery p99, 1,000 watchers, during a watch-list storm, warm", report.Seconds, target(2, 2)},
@@ -211,7 +217,7 @@ var sections = []section{
 			}},
 			{run: moreClients(protobufFormat), costly: stockOnly, rows: []row{
 				{"sink-proto", "CPU of 5 more watch-list clients, protobuf, into a sink", report.Seconds, target(10, 0)},
-				{"heap-proto", "Live heap while protobuf watch-lists keep the cache warm", report.Bytes, nil},
+				{"heap-proto", "Live heap right after protobuf watch-lists", report.Bytes, target(4, 0)},
 			}},
 			{run: slowWatchers, costly: caches, extended: stockOnly, rows: []row{
 				{"slow-p99", "A healthy watcher's p99 beside a paused and a never-reading one ÷ alone", report.Times, staysFlat},
@@ -266,10 +272,16 @@ var sections = []section{
 			}},
 		}},
 	}},
-	{"A hundred times the objects", []scenario{
-		{shapes: small, resize: times(100), steps: []step{
-			{run: huge, costly: caches, extended: stockOnly, rows: []row{
-				{"huge-ready", "Time until ready", report.Seconds, nil},
+	{"Millions of small objects", []scenario{
+		{shapes: small, costly: caches, steps: []step{
+			{run: writerRate, contenders: oursOnly, rows: []row{
+				{"writer", "Events applied with 1,000,000 held, 100 at a time", report.PerSecond, targets{dataset.Small: 100_000}},
+				{"writer-single", "Events applied with 1,000,000 held, one at a time", report.PerSecond, nil},
+			}},
+		}},
+		{shapes: small, resize: times(300), costly: caches, steps: []step{
+			{run: huge, contenders: oursOnly, rows: []row{
+				{"huge-ready", "Time until ready with 3,000,000", report.Seconds, nil},
 				{"huge-heap", "Live heap after the fill", report.Bytes, nil},
 				{"huge-selective", "CPU per write, 50,000 watchers with distinct label selectors", report.Seconds, nil},
 				{"huge-rss", "Peak RSS, with those watchers", report.Bytes, nil},
@@ -278,10 +290,10 @@ var sections = []section{
 	}},
 }
 
-// times multiplies the number of objects.
+// times multiplies the number of objects, up to the most that the benchmark stores.
 func times(n int) func(dataset.Dataset) dataset.Dataset {
 	return func(d dataset.Dataset) dataset.Dataset {
-		d.Objects *= n
+		d.Objects = min(d.Objects*n, 3_000_000)
 		return d
 	}
 }

@@ -20,6 +20,9 @@ func afterFill(t *trial) error {
 }
 
 func ingest(t *trial) error {
+	if err := t.ask("PrepareStatusUpdate", t.Dataset, nil); err != nil {
+		return err
+	}
 	cpu, err := t.cpuPerIngestedWrite(t.Dataset.Objects)
 	if err != nil {
 		return err

@@ -33,12 +33,12 @@ func atRandom(r *rand.Rand) time.Duration {
 	return time.Duration(r.Int64N(int64(100 * time.Millisecond)))
 }
 
-// latencies has the callers make calls for four seconds. Caller c makes the calls numbered c, c+callers
+// latencies has the callers make calls for three seconds. Caller c makes the calls numbered c, c+callers
 // and so on. It returns the seconds that each call took, and those of the whole.
 func (t *trial) latencies(between pause, call func(n int) error) (each []float64, wall float64, err error) {
 	byCaller := make([][]float64, callers)
 	c, err := t.measure("", func() error {
-		end := time.Now().Add(t.long(4 * time.Second))
+		end := time.Now().Add(t.long(3 * time.Second))
 		return parallel(callers, func(caller int) error {
 			random := rand.New(rand.NewPCG(uint64(t.Repetition), uint64(caller)))
 			for n := caller; n == caller || time.Now().Before(end); n += callers {

@@ -1,0 +1,80 @@
+package clients
+
+import (
+	"context"
+	"net/http"
+
+	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/apiserver/pkg/endpoints/responsewriter"
+	"k8s.io/apiserver/pkg/server/routine"
+)
+
+type visitKey struct{}
+
+// Filter counts the lists and watches on their way to next. It belongs behind authentication.
+func (t *Table) Filter(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		ctx := req.Context()
+		info, _ := request.RequestInfoFrom(ctx)
+		if info == nil || !info.IsResourceRequest || info.Verb != "list" && info.Verb != "watch" {
+			next.ServeHTTP(w, req)
+			return
+		}
+		var name string
+		if user, ok := request.UserFrom(ctx); ok {
+			name = user.GetName()
+		}
+		v := t.begin(name, key{req.UserAgent(), info.APIGroup, info.Resource}, startOf(req, info))
+		if v.watches > 0 {
+			defer endWatch(ctx, v)
+		}
+		next.ServeHTTP(responsewriter.WrapForHTTP1Or2(&countingWriter{w, v}), req.WithContext(context.WithValue(ctx, visitKey{}, v)))
+	})
+}
+
+// startOf counts a watch-list as both a list and a watch.
+func startOf(req *http.Request, info *request.RequestInfo) Counts {
+	switch {
+	case info.Verb == "list":
+		return Counts{Lists: 1}
+	case req.URL.Query().Get("sendInitialEvents") == "true":
+		return Counts{Lists: 1, Watches: 1}
+	}
+	return Counts{Watches: 1}
+}
+
+// endWatch runs when the handler has returned. With the feature APIServingWithRoutine, that has
+// only prepared the watch, and left a task to serve it.
+func endWatch(ctx context.Context, v *visit) {
+	task := routine.TaskFrom(ctx)
+	if task == nil || task.Func == nil {
+		v.end()
+		return
+	}
+	serve := task.Func
+	task.Func = func() {
+		defer v.end()
+		serve()
+	}
+}
+
+type countingWriter struct {
+	http.ResponseWriter
+	visit *visit
+}
+
+// Unwrap implements responsewriter.UserProvidedDecorator.
+func (w *countingWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w *countingWriter) WriteHeader(status int) {
+	if status == http.StatusTooManyRequests {
+		w.visit.count(Counts{Refusals: 1})
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *countingWriter) Write(p []byte) (int, error) {
+	n, err := w.ResponseWriter.Write(p)
+	w.visit.count(Counts{Bytes: int64(n)})
+	return n, err
+}

@@ -21,6 +21,7 @@ type attempt func(context.Context, *session) error
 
 // answer takes a read where route sends it. fromCache may return a miss.
 func (s *store) answer(ctx context.Context, key string, r read, fromCache, fromEtcd attempt) (err error) {
+	defer func() { s.logRefusal(ctx, err) }()
 	session := s.session()
 	m := missOutside
 	if s.holds(key) {
@@ -93,6 +94,13 @@ func (s *store) ifRoom(scan func() error) error {
 func (s *store) retryLater(m miss) error {
 	s.metrics.Refused("not_ready")
 	return apierrors.NewTooManyRequests(fmt.Sprintf("%s cannot be watched just now: %v", s.cacheConfig.Resource, m), 1)
+}
+
+// logRefusal names the client, if err is a 429.
+func (s *store) logRefusal(ctx context.Context, err error) {
+	if err != nil && apierrors.IsTooManyRequests(err) {
+		s.cacher.refusals.Note(ctx, s.cacheConfig.Resource, err)
+	}
 }
 
 func (s *store) countConsistentRead(r read, m miss, err error) {

@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/watchcache"
@@ -76,9 +77,11 @@ type Cacher struct {
 	settings settings.Settings
 	invalid  error // what is wrong with the options
 
-	pool    etcd3.Pool
-	budget  *watchcache.Budget
-	sharing *sharing // nil without Install
+	pool     etcd3.Pool
+	budget   *watchcache.Budget
+	sharing  *sharing       // nil without Install
+	clients  *clients.Table // nil without Install
+	refusals *clients.RefusalLog
 	// scans has a token for each fallback scan under way.
 	scans    chan struct{}
 	wasReady atomic.Bool
@@ -89,7 +92,7 @@ type Cacher struct {
 }
 
 func newCacher(opts []Option) *Cacher {
-	c := &Cacher{settings: settings.Default()}
+	c := &Cacher{settings: settings.Default(), refusals: clients.NewRefusalLog()}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&c.settings)
@@ -119,6 +122,7 @@ func (c *Cacher) decorator(cached bool) generic.StorageDecorator {
 		if err != nil {
 			return nil, nil, fmt.Errorf("storage for %s: %w", r.name, err)
 		}
+		r.version = versionOf(r, config)
 		c.add(r)
 		return r.Storage, sync.OnceFunc(func() {
 			c.remove(r)

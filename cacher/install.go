@@ -8,6 +8,7 @@ import (
 	"k8s.io/apiserver/pkg/registry/generic"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
+	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/share"
 )
 
@@ -16,6 +17,7 @@ import (
 //
 // It wraps config.RESTOptionsGetter as [Wrap] does, adds [Cacher.ReadyzCheck] to /readyz, and
 // serves [Cacher.StatusHandler] at [StatusPath], behind the server's authentication and authorization.
+// It counts each client's lists and watches for that view.
 // It also ends the handler chain with a filter that answers lists, and the initial events of watches,
 // from bytes that all clients share. That applies only where it cannot change the answer: a registry
 // that declares its own List or Watch is served as before.
@@ -38,6 +40,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	if c.invalid != nil {
 		return nil, c.invalid
 	}
+	c.clients = clients.NewTable()
 	if c.settings.SharedBytes {
 		c.sharing = &sharing{cacher: c}
 	}
@@ -49,7 +52,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 		if c.sharing != nil {
 			api = share.Filter(api, c.sharing)
 		}
-		return buildChain(c.withStatus(api), config)
+		return buildChain(c.withStatus(c.clients.Filter(api)), config)
 	}
 	return c, nil
 }
@@ -66,6 +69,7 @@ func (c *Cacher) Wrap(getter generic.RESTOptionsGetter) generic.RESTOptionsGette
 func (c *Cacher) withStatus(api http.Handler) http.Handler {
 	status := c.StatusHandler()
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		c.sharing.noteChainRuns()
 		if req.URL.Path == StatusPath {
 			status.ServeHTTP(w, req)
 		} else {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -19,7 +20,9 @@ import (
 type sharing struct {
 	cacher *Cacher
 
-	bypassed sync.Once
+	// chainRuns is set once any request has come through the chain that has the filter, and bypassed
+	// if a list or watch came another way before that.
+	chainRuns, bypassed atomic.Bool
 	// strays has the schema.GroupResource of each resource that was found on other storage.
 	strays sync.Map
 }
@@ -32,18 +35,25 @@ func (s *sharing) resource(example runtime.Object, metrics *telemetry.Resource) 
 	return share.NewResource(example, s.cacher.settings.CheckSharedEvery, metrics)
 }
 
-// checkFiltered is told of each list and watch that reaches a cache.
+func (s *sharing) noteChainRuns() {
+	if s != nil && !s.chainRuns.Load() {
+		s.chainRuns.Store(true)
+	}
+}
+
+// checkFiltered is told of each list and watch that reaches a cache. Those that a handler makes for
+// itself, as the stream's does, do not pass the filter even where it is in place.
 func (s *sharing) checkFiltered(ctx context.Context) {
-	if s == nil || share.Filtered(ctx) {
+	if s == nil || s.chainRuns.Load() {
 		return
 	}
 	// Code in the process makes up request information too, but has no time of arrival.
 	_, overHTTP := request.ReceivedTimestampFrom(ctx)
 	if info, ok := request.RequestInfoFrom(ctx); ok && overHTTP && (info.Verb == "list" || info.Verb == "watch") && info.IsResourceRequest {
-		s.bypassed.Do(func() {
+		if s.bypassed.CompareAndSwap(false, true) {
 			klog.Background().WithName("crowsnest").Error(nil, "Requests bypass the filter of cacher.Install, so no bytes are shared: "+
 				"call it on the outermost server's configuration, after BuildHandlerChainFunc has been set", "path", info.Path)
-		})
+		}
 	}
 }
 

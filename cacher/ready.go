@@ -19,21 +19,21 @@ func (s *store) ReadinessCheck() error {
 	return nil
 }
 
-// readyGauge is one session's share of crowsnest_ready. A heartbeat may set it after close.
-type readyGauge struct {
+// sessionGauge is one session's share of a gauge that counts caches. A heartbeat may set it after close.
+type sessionGauge struct {
 	gauge metrics.GaugeMetric
 	share atomic.Int32 // 0 or 1, and -1 after close
 }
 
-func (g *readyGauge) set(ready bool) {
-	if ready && g.share.CompareAndSwap(0, 1) {
+func (g *sessionGauge) set(on bool) {
+	if on && g.share.CompareAndSwap(0, 1) {
 		g.gauge.Add(1)
-	} else if !ready && g.share.CompareAndSwap(1, 0) {
+	} else if !on && g.share.CompareAndSwap(1, 0) {
 		g.gauge.Add(-1)
 	}
 }
 
-func (g *readyGauge) close() {
+func (g *sessionGauge) close() {
 	if g.share.Swap(-1) == 1 {
 		g.gauge.Add(-1)
 	}

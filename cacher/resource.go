@@ -24,7 +24,8 @@ type Resource struct {
 	// GetAttrs returns the labels and fields that selectors see.
 	GetAttrs storage.AttrFunc
 
-	name schema.GroupResource
+	name    schema.GroupResource
+	version string
 }
 
 // Resource returns a resource once its registry has been set up. If it has several stores, as a

@@ -32,18 +32,20 @@ type session struct {
 	futures  *futureWatches
 	backfill *backfill // from begin on
 
-	ready readyGauge
-	leave func() // the cluster's upkeep
+	ready   sessionGauge
+	reduced reducedModes
+	leave   func() // the cluster's upkeep
 }
 
 func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config, tuning settings.Settings, metrics *telemetry.Resource) *session {
-	s := &session{ready: readyGauge{gauge: metrics.Ready}}
+	s := &session{ready: sessionGauge{gauge: metrics.Ready}}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	s.feed = etcd.Feed(s.ctx)
 	s.fresh = &freshness{ctx: s.ctx, feed: s.feed, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.EtcdTimeout}
 	config.BookmarksDue = s.fresh.prepareBookmarks
 	s.cache = watchcache.New(config)
 	s.fresh.cache = s.cache
+	s.reduced = newReducedModes(s, etcd, metrics)
 
 	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache}
 	s.healer = newHealer(s.ctx, s.cache, s.decoder)
@@ -104,6 +106,7 @@ func (s *session) onBeat(beat upkeep.Beat) {
 		s.end(err)
 	}
 	s.fresh.onBeat(beat)
+	s.reduced.report()
 	s.ready.set(s.feed.Intact())
 }
 
@@ -165,5 +168,6 @@ func (s *session) close(cause error) {
 	s.healer.wait()
 	s.futures.wait()
 	s.ready.close()
+	s.reduced.close()
 	s.cache.Close(cause)
 }

@@ -2,14 +2,12 @@ package cacher
 
 import (
 	"cmp"
-	"encoding/json"
-	"net/http"
 	"slices"
-)
 
-// StatusPath is where to mount StatusHandler. On the server's NonGoRestfulMux it lies behind the
-// server's own authentication and authorization, as a non-resource URL.
-const StatusPath = "/debug/crowsnest"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+)
 
 // maxStatusKeys bounds ResourceStatus.UnreadableKeys.
 const maxStatusKeys = 10
@@ -35,6 +33,9 @@ const (
 type Status struct {
 	Memory    MemoryStatus     `json:"memory"`
 	Resources []ResourceStatus `json:"resources"`
+	// Clients are the twenty heaviest users, heaviest first. Without [Install] there are none, and WhyNoClients says so.
+	Clients      []ClientStatus `json:"clients"`
+	WhyNoClients string         `json:"whyNoClients,omitempty"`
 }
 
 // MemoryStatus is in bytes. Budget bounds History, Decoded, Frames and Shared together.
@@ -51,12 +52,18 @@ type MemoryStatus struct {
 type ResourceStatus struct {
 	Group    string `json:"group"`
 	Resource string `json:"resource"`
-	State    State  `json:"state"`
+	// Version is the one that a custom resource's store serves, and for others the one written to
+	// etcd. It is empty if the storage configuration has no EncodeVersioner to tell.
+	Version string `json:"version"`
+	State   State  `json:"state"`
 	// Cause is why the cache is not Ready.
 	Cause string `json:"cause,omitempty"`
-	// Reduced says what the cache does without on this etcd, and why.
+	// Reduced says what the cache has to do without, and why.
 	Reduced  string `json:"reduced,omitempty"`
 	Rebuilds int64  `json:"rebuilds"`
+	// ListsShared is set once a list has been served from shared bytes. Otherwise WhyNotShared is.
+	ListsShared  bool   `json:"listsShared"`
+	WhyNotShared string `json:"whyNotShared,omitempty"`
 	// SharingStopped is set once shared bytes have been found to differ from the encoder's.
 	SharingStopped bool `json:"sharingStopped,omitempty"`
 
@@ -77,16 +84,19 @@ type ResourceStatus struct {
 	Memory MemoryStatus `json:"memory"`
 }
 
-// Status returns the state of every resource, ordered by group and name.
+// Status returns the state of every resource, ordered by group, name and version, and the heaviest clients.
 func (c *Cacher) Status() Status {
 	status := Status{Memory: MemoryStatus{Budget: c.settings.MemoryBudget}, Resources: []ResourceStatus{}}
 	for _, r := range c.all() {
 		resource := ResourceStatus{State: StateUncached}
-		if s, cached := r.Storage.(*store); cached {
+		s, cached := r.Storage.(*store)
+		if cached {
 			resource = s.status()
 			resource.SharingStopped = s.shared.Distrusted()
 		}
-		resource.Group, resource.Resource = r.name.Group, r.name.Resource
+		resource.Group, resource.Resource, resource.Version = r.name.Group, r.name.Resource, r.version
+		resource.WhyNotShared = c.whyNotShared(s)
+		resource.ListsShared = resource.WhyNotShared == ""
 		status.Resources = append(status.Resources, resource)
 		status.Memory.Entries += resource.Memory.Entries
 		status.Memory.History += resource.Memory.History
@@ -95,8 +105,9 @@ func (c *Cacher) Status() Status {
 		status.Memory.Shared += resource.Memory.Shared
 	}
 	slices.SortStableFunc(status.Resources, func(a, b ResourceStatus) int {
-		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource))
+		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.Version, b.Version))
 	})
+	status.Clients, status.WhyNoClients = c.heaviestClients()
 	return status
 }
 
@@ -130,24 +141,43 @@ func (s *store) status() ResourceStatus {
 	if status.State, cause = session.state(); cause != nil {
 		status.Cause = cause.Error()
 	}
-	if cause := session.feed.WhyNoProgress(); cause != nil {
-		status.Reduced = "consistent reads go to etcd, and there is no watch-list or backfill: " + cause.Error()
-	}
+	status.Reduced = session.reduced.String()
 	return status
 }
 
-// StatusHandler serves Status as JSON. It does no authorization of its own; see StatusPath.
-func (c *Cacher) StatusHandler() http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		if req.Method != http.MethodGet && req.Method != http.MethodHead {
-			w.Header().Set("Allow", "GET, HEAD")
-			http.Error(w, "the status view is read-only", http.StatusMethodNotAllowed)
-			return
-		}
-		w.Header().Set("Content-Type", "application/json")
-		w.Header().Set("Cache-Control", "no-store")
-		encoder := json.NewEncoder(w)
-		encoder.SetIndent("", "  ")
-		_ = encoder.Encode(c.Status()) // fails only if the client has left
-	})
+// whyNotShared takes nil for a resource without a cache.
+func (c *Cacher) whyNotShared(s *store) string {
+	switch noFilter := c.whyNoFilter(); {
+	case noFilter != "":
+		return noFilter
+	case c.sharing == nil:
+		return "shared bytes are turned off"
+	case s == nil:
+		return "the resource is not cached"
+	}
+	return s.shared.WhyNotShared()
+}
+
+// whyNoFilter says why Crowsnest sees nothing of the server's HTTP requests, if that is so.
+func (c *Cacher) whyNoFilter() string {
+	switch {
+	case c.clients == nil:
+		return "the server does not use cacher.Install"
+	case c.sharing != nil && c.sharing.bypassed.Load():
+		return "requests bypass the filter of cacher.Install"
+	}
+	return ""
+}
+
+// versionOf returns ResourceStatus.Version. Only a custom resource's empty object knows its own.
+func versionOf(r *Resource, config *storagebackend.ConfigForResource) string {
+	if r.New == nil {
+		return ""
+	}
+	object := r.New()
+	if version := object.GetObjectKind().GroupVersionKind().Version; version != "" || config.EncodeVersioner == nil {
+		return version
+	}
+	stored, _ := config.EncodeVersioner.KindForGroupVersionKinds([]schema.GroupVersionKind{{Group: r.name.Group, Version: runtime.APIVersionInternal}})
+	return stored.Version
 }

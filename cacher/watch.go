@@ -110,6 +110,7 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 	err = s.answer(ctx, key, r, startAfter(fromCache), startAfter(fromEtcd))
 	if m, missed := err.(miss); missed {
 		err = s.retryLater(m)
+		s.logRefusal(ctx, err)
 	}
 	return w, err
 }

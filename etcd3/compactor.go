@@ -1,6 +1,7 @@
 package etcd3
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,6 +29,8 @@ type compactor struct {
 	announced atomic.Int64
 	interval  atomic.Int64 // the shortest that any store asked for; 0 means never
 	changed   chan struct{}
+	// readDenial and writeDenial are etcd's refusals of compactKey, for as long as they last.
+	readDenial, writeDenial atomic.Pointer[error]
 }
 
 func newCompactor(c *cluster) *compactor {
@@ -70,7 +73,8 @@ func (c *compactor) compact(ctx context.Context) {
 			return
 		case <-c.changed:
 		case <-time.After(time.Duration(c.interval.Load())):
-			if err := c.take(ctx, &turn); err != nil && ctx.Err() == nil {
+			err := c.take(ctx, &turn)
+			if noteDenial(&c.writeDenial, err); err != nil && ctx.Err() == nil {
 				klog.FromContext(ctx).Error(err, "Could not compact etcd")
 			}
 		}
@@ -107,6 +111,7 @@ func (c *compactor) observe(ctx context.Context) {
 	for logged := false; ; {
 		started := time.Now()
 		err := c.follow(ctx)
+		noteDenial(&c.readDenial, err)
 		switch {
 		case ctx.Err() != nil:
 			return
@@ -129,6 +134,7 @@ func (c *compactor) follow(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	noteDenial(&c.readDenial, nil)
 	var announced int64
 	for _, kv := range resp.Kvs {
 		announced = announcement(kv)
@@ -143,6 +149,23 @@ func (c *compactor) follow(ctx context.Context) error {
 		c.announced.Store(announced)
 		return nil
 	})
+}
+
+// noteDenial records the result of a call. Any other failure says nothing about rights.
+func noteDenial(denial *atomic.Pointer[error], err error) {
+	if err == nil {
+		denial.Store(nil)
+	} else if denied(err) {
+		denial.Store(&err)
+	}
+}
+
+// WhyNoCompaction returns etcd's refusal to let the store's user take part in compaction, or nil.
+func (s *Store) WhyNoCompaction() error {
+	if err := cmp.Or(s.cluster.compactor.readDenial.Load(), s.cluster.compactor.writeDenial.Load()); err != nil {
+		return fmt.Errorf("it needs to read and write the key %s: %w", compactKey, *err)
+	}
+	return nil
 }
 
 func announcement(kv *mvccpb.KeyValue) int64 {

@@ -27,9 +27,6 @@ func exchangeFrom(ctx context.Context) *exchange {
 	return x
 }
 
-// Filtered reports whether a request came through a Filter.
-func Filtered(ctx context.Context) bool { return ctx.Value(exchangeKey{}) != nil }
-
 // Filter returns the handler that must be the innermost of the chain, in front of api.
 func Filter(api http.Handler, observer Observer) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {

@@ -28,6 +28,7 @@ type Resource struct {
 
 	sent       atomic.Int64
 	distrusted atomic.Bool
+	lists      record
 }
 
 // NewResource returns the sharing of a store of objects like example. One in checkEvery of those
@@ -60,6 +61,9 @@ func (r *Resource) take(ctx context.Context, watch bool) *exchange {
 	}
 	outcome := decide(f)
 	r.metrics.SharedRead(string(outcome))
+	if !watch {
+		r.lists.note(outcome)
+	}
 	if outcome != shared {
 		return nil
 	}

@@ -17,6 +17,7 @@ var (
 	watchers          = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
 	unreadable        = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
 	ready             = gauge("ready", "Caches of the resource that are filled and serving.")
+	reduced           = gauge("reduced", "Caches of the resource that work in a reduced mode, by mode.", "mode")
 	formLookups       = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
 	rebuilds          = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
 	backfills         = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
@@ -33,7 +34,7 @@ var (
 		Help: "The limit on history, decoded objects, frames and shared bytes together.",
 	})
 
-	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready}
+	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready, reduced}
 	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
 
@@ -50,6 +51,7 @@ func counter(name, help string, labels ...string) *metrics.CounterVec {
 // Register adds our series, and the stock cacher's that we keep up, to the server's registry.
 var Register = sync.OnceFunc(func() {
 	stock.Register()
+	registerBuildInfo()
 	legacyregistry.MustRegister(BudgetBytes)
 	for _, g := range gauges {
 		legacyregistry.MustRegister(g)
@@ -151,6 +153,11 @@ func (r *Resource) Release() {
 			c.DeletePartialMatch(labels)
 		}
 	}
+}
+
+// Reduced returns the gauge of a reduced mode.
+func (r *Resource) Reduced(mode string) metrics.GaugeMetric {
+	return reduced.WithLabelValues(r.Group, r.Resource, mode)
 }
 
 // Rebuilt counts a cache that was thrown away.

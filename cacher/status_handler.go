@@ -1,0 +1,46 @@
+package cacher
+
+import (
+	"encoding/json"
+	"net/http"
+	"strings"
+)
+
+// StatusPath is where to mount StatusHandler. On the server's NonGoRestfulMux it lies behind the
+// server's own authentication and authorization, as a non-resource URL.
+const StatusPath = "/debug/crowsnest"
+
+// StatusHandler serves Status as JSON. It serves tables for a terminal to a request that has the query
+// format=text, or names text/plain first in its Accept header. It does no authorization of its own; see StatusPath.
+func (c *Cacher) StatusHandler() http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		header := w.Header()
+		if req.Method != http.MethodGet && req.Method != http.MethodHead {
+			header.Set("Allow", "GET, HEAD")
+			http.Error(w, "the status view is read-only", http.StatusMethodNotAllowed)
+			return
+		}
+		header.Set("Cache-Control", "no-store")
+		// Clients chose some of the text, so no browser may take it for a page.
+		header.Set("X-Content-Type-Options", "nosniff")
+		// A write fails only if the client has left.
+		if wantsText(req) {
+			header.Set("Content-Type", "text/plain; charset=utf-8")
+			_, _ = w.Write(statusText(c.Status()))
+			return
+		}
+		header.Set("Content-Type", "application/json")
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		_ = encoder.Encode(c.Status())
+	})
+}
+
+func wantsText(req *http.Request) bool {
+	if format := req.URL.Query().Get("format"); format != "" {
+		return format == "text"
+	}
+	first, _, _ := strings.Cut(req.Header.Get("Accept"), ",")
+	mediaType, _, _ := strings.Cut(first, ";")
+	return strings.EqualFold(strings.TrimSpace(mediaType), "text/plain")
+}

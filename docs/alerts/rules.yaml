@@ -46,3 +46,34 @@ groups:
     labels: {severity: info}
     annotations:
       summary: 'Clients read their watches of {{ $labels.resource }} too slowly, and may get 410.'
+
+  # It lasts until the server restarts, and so does the alert.
+  - alert: CrowsnestSharedBytesMismatch
+    expr: crowsnest_shared_mismatches_total > 0
+    labels: {severity: warning}
+    annotations:
+      summary: 'Shared bytes of {{ $labels.resource }} differed from the encoder''s, so each list is encoded anew.'
+
+  # A mode often holds for all resources at once, so they make one alert.
+  - alert: CrowsnestReducedMode
+    expr: count without (group, resource) (crowsnest_reduced > 0)
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: 'Resources in the reduced mode {{ $labels.mode }}: {{ $value }}. The status view says why.'
+
+  # Backfills run just after a start, often before the first scrape.
+  - alert: CrowsnestBackfillFailed
+    expr: |
+      increase(crowsnest_backfills_total{result="failed"}[15m]) > 0
+      or (crowsnest_backfills_total{result="failed"} > 0 unless crowsnest_backfills_total{result="failed"} offset 15m)
+    labels: {severity: info}
+    annotations:
+      summary: 'The history of {{ $labels.resource }} could not be read from etcd, so clients listed again after a restart.'
+
+  - alert: CrowsnestMixedVersions
+    expr: count by (job) (count by (job, version, apiserver_version) (crowsnest_build_info)) > 1
+    for: 2h
+    labels: {severity: info}
+    annotations:
+      summary: 'Replicas of {{ $labels.job }} run {{ $value }} different builds. A rollout may be stuck.'

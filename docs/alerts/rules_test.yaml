@@ -59,3 +59,47 @@ tests:
     exp_alerts:
     - exp_labels: {severity: info, resource: ships, state: lagging}
       exp_annotations: {summary: 'Clients read their watches of ships too slowly, and may get 410.'}
+
+- interval: 1m
+  input_series:
+  - {series: 'crowsnest_shared_mismatches_total{resource="ships"}', values: 0x4 1x60}
+  - {series: 'crowsnest_shared_mismatches_total{resource="harbors"}', values: 0x65}
+  - {series: 'crowsnest_reduced{resource="ships",mode="no_compaction"}', values: 1x20}
+  - {series: 'crowsnest_reduced{resource="harbors",mode="no_compaction"}', values: 2x20}
+  - {series: 'crowsnest_reduced{resource="harbors",mode="no_progress"}', values: 0x13 1x6}
+  - {series: 'crowsnest_backfills_total{resource="ships",result="failed"}', values: _x4 1x29 2x30}
+  - {series: 'crowsnest_backfills_total{resource="harbors",result="partial"}', values: _x4 1x29 2x30}
+  alert_rule_test:
+  - {eval_time: 3m, alertname: CrowsnestSharedBytesMismatch, exp_alerts: []}
+  - eval_time: 60m
+    alertname: CrowsnestSharedBytesMismatch
+    exp_alerts:
+    - exp_labels: {severity: warning, resource: ships}
+      exp_annotations: {summary: 'Shared bytes of ships differed from the encoder''s, so each list is encoded anew.'}
+  - eval_time: 16m
+    alertname: CrowsnestReducedMode
+    exp_alerts:
+    - exp_labels: {severity: warning, mode: no_compaction}
+      exp_annotations: {summary: 'Resources in the reduced mode no_compaction: 2. The status view says why.'}
+  - eval_time: 5m
+    alertname: CrowsnestBackfillFailed
+    exp_alerts: &backfill
+    - exp_labels: {severity: info, resource: ships, result: failed}
+      exp_annotations: {summary: 'The history of ships could not be read from etcd, so clients listed again after a restart.'}
+  - {eval_time: 30m, alertname: CrowsnestBackfillFailed, exp_alerts: []}
+  - {eval_time: 36m, alertname: CrowsnestBackfillFailed, exp_alerts: *backfill}
+
+- interval: 1m
+  input_series:
+  - {series: 'crowsnest_build_info{job="ships",instance="a",version="v1"}', values: 1x130}
+  - {series: 'crowsnest_build_info{job="ships",instance="b",version="v2"}', values: 1x130}
+  - {series: 'crowsnest_build_info{job="harbors",instance="a",version="v1"}', values: 1x30 stale}
+  - {series: 'crowsnest_build_info{job="harbors",instance="a",version="v2"}', values: _x31 1x99}
+  - {series: 'crowsnest_build_info{job="harbors",instance="b",version="v2"}', values: 1x130}
+  alert_rule_test:
+  - {eval_time: 20m, alertname: CrowsnestMixedVersions, exp_alerts: []}
+  - eval_time: 125m
+    alertname: CrowsnestMixedVersions
+    exp_alerts:
+    - exp_labels: {severity: info, job: ships}
+      exp_annotations: {summary: 'Replicas of ships run 2 different builds. A rollout may be stuck.'}

@@ -12,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/pause"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/watchcache"
@@ -106,7 +107,9 @@ func (s *store) serve(ctx context.Context) (filled bool, err error) {
 		s.setState(state{cause: err})
 		toWatchers = apierrors.NewResourceExpired(fmt.Sprintf("the cache of %s is being rebuilt: %v", s.cacheConfig.Resource, err))
 	} else if s.setState(state{cause: errDestroyed}); filled && s.outdated(session) {
-		toWatchers = apierrors.NewResourceExpired(fmt.Sprintf("the storage of %s was replaced, and its objects may read differently now", s.cacheConfig.Resource))
+		toWatchers = apiwatch.IfBookmarked{
+			Err: apierrors.NewResourceExpired(fmt.Sprintf("the storage of %s was replaced, and its objects may read differently now", s.cacheConfig.Resource)),
+		}
 	}
 	session.close(toWatchers)
 	return filled, err

@@ -12,7 +12,9 @@ import (
 // decode to other objects, with new defaults or pruned fields, and no event says so. A client that
 // resumed would keep the old ones for ever, so it must get 410 and list. It is told at both ends:
 //
-//   - The old store ends its watches with 410, wherever their clients turn next.
+//   - The old store ends with 410 the watches that have bookmarks, as an informer's does, since a
+//     bookmark may have carried the client past the change. Other watches close without an error,
+//     which the API server's own tests demand.
 //   - The new store serves no watch from before its fill.
 //
 // Within a process, a store replaces those of its name that have already been read; the versions

@@ -9,6 +9,7 @@ import (
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/bookmark"
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
@@ -193,7 +194,12 @@ func (d *dispatcher) close(cause error) {
 	for _, g := range d.audience.groups {
 		all = append(all, g.watchers...)
 	}
+	_, ifBookmarked := cause.(apiwatch.IfBookmarked)
 	for _, w := range all {
-		d.end(w, cause)
+		if ifBookmarked && !w.bookmarked {
+			d.end(w, errClosed)
+		} else {
+			d.end(w, cause)
+		}
 	}
 }

@@ -77,6 +77,8 @@ type Watcher struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	after  int64
+	// bookmarked says that the client asked for bookmarks.
+	bookmarked bool
 	// openedAt is where history ended when the watch began.
 	openedAt int64
 
@@ -165,7 +167,7 @@ func (c *Cache) admit(w *Watcher, request WatchRequest, identity string) (s *Sna
 	}
 
 	d.audience.add(w, identity)
-	w.bell, w.openedAt = w.group.bell, s.position
+	w.bell, w.openedAt, w.bookmarked = w.group.bell, s.position, request.Bookmarks
 	d.counts[starting]++
 	if w.selector.shard != nil {
 		stock.RecordShardedWatchStarted(d.config.Resource)

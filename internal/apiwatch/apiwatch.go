@@ -56,6 +56,13 @@ func ErrorEvent(err error) watch.Event {
 	return watch.Event{Type: watch.Error, Object: new(known.Status())}
 }
 
+// IfBookmarked is a cause for closing a cache that only the watches with bookmarks are told. The
+// others end without an error.
+type IfBookmarked struct{ Err error }
+
+func (e IfBookmarked) Error() string { return e.Err.Error() }
+func (e IfBookmarked) Unwrap() error { return e.Err }
+
 // Failed returns a watch that consists of the error.
 func Failed(err error) watch.Interface { return ended(ErrorEvent(err)) }
 

@@ -22,6 +22,8 @@ import (
 type server struct {
 	config *rest.Config
 	client *http.Client
+	// handler is its whole chain.
+	handler http.Handler
 	// stop shuts it down before the test ends. It may be called more than once.
 	stop func()
 }
@@ -41,7 +43,7 @@ func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
 	ctx, cancel := context.WithCancel(context.Background())
 	stopped := make(chan error, 1)
 	go func() { stopped <- prepared.RunWithContext(ctx) }()
-	s := &server{config: config, client: client, stop: sync.OnceFunc(func() {
+	s := &server{config: config, client: client, handler: generic.Handler, stop: sync.OnceFunc(func() {
 		utilnet.CloseIdleConnectionsFor(client.Transport)
 		cancel()
 		if err := <-stopped; err != nil {

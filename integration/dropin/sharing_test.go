@@ -3,6 +3,8 @@ package dropin
 import (
 	"bufio"
 	"context"
+	"crypto/rand"
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -171,4 +173,15 @@ func itemsOf(t *testing.T, a answer) []json.RawMessage {
 func linesOf(body io.Reader) func() ([]byte, error) {
 	lines := bufio.NewReader(body)
 	return func() ([]byte, error) { return lines.ReadBytes('\n') }
+}
+
+// noisyPods returns Pods that hardly compress, and so fill a client's buffers.
+func noisyPods(n, size int) []*example.Pod {
+	pods := testenv.ManyPods("a", n, 0)
+	noise := make([]byte, size/4*3)
+	for _, pod := range pods {
+		_, _ = rand.Read(noise) // never fails
+		pod.Status.Message = base64.StdEncoding.EncodeToString(noise)
+	}
+	return pods
 }

@@ -1,0 +1,104 @@
+package dropin
+
+import (
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"context"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// nodeClient copies a response to its standard output, inflated by fetch as in a browser.
+const nodeClient = `
+const response = await fetch(process.argv[1], {headers: {"Accept-Encoding": "gzip"}});
+if (response.headers.get("Content-Encoding") !== "gzip") throw new Error("the response is not compressed");
+for await (const chunk of response.body) process.stdout.write(chunk);
+`
+
+// TestGzipClients has each client inflate a list, and a watch-list with a live event. Go's always
+// runs. curl and Node run where they are installed.
+func TestGzipClients(t *testing.T) {
+	t.Parallel()
+	const count = 500
+	etcd := testenv.StartEtcd(t)
+	seedPods(etcd, testenv.ManyPods("a", count, 20_000)) // two stages
+	s, ordinary := startPods(t, crowsnest, etcd.Transport()).filled(t), startPods(t, wrapOnly, etcd.Transport()).filled(t)
+	plainHTTP := httptest.NewServer(s.handler)
+	t.Cleanup(plainHTTP.Close)
+
+	t.Run("a list is one member", func(t *testing.T) {
+		_, body, err := s.send(t.Context(), zipped(allPods))
+		expect.NoError(t, err)
+		defer func() { _ = body.Close() }()
+		raw, err := io.ReadAll(body.(*gunzip).ReadCloser)
+		expect.NoError(t, err)
+		rest := bytes.NewReader(raw)
+		member, err := gzip.NewReader(rest)
+		expect.NoError(t, err)
+		member.Multistream(false)
+		_, err = io.Copy(io.Discard, member)
+		expect.NoError(t, err)
+		expect.Equal(t, "bytes after the first member", rest.Len(), 0)
+	})
+
+	for name, open := range map[string]func(t *testing.T, ctx context.Context, url string) io.Reader{
+		"Go": func(t *testing.T, ctx context.Context, url string) io.Reader {
+			req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+			expect.NoError(t, err)
+			response, err := plainHTTP.Client().Do(req)
+			expect.NoError(t, err)
+			t.Cleanup(func() { _ = response.Body.Close() })
+			expect.Equal(t, "compressed", response.Uncompressed, true)
+			return response.Body
+		},
+		// Told that it is curl, the server would indent.
+		"curl": program("curl", "--disable", "--noproxy", "*", "--silent", "--show-error", "--compressed", "--no-buffer", "--user-agent", "test"),
+		"Node": program("node", "--input-type=module", "--eval", nodeClient),
+	} {
+		t.Run(name, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout)
+			defer cancel()
+			list, err := io.ReadAll(open(t, ctx, plainHTTP.URL+allPods))
+			expect.NoError(t, err)
+			want := ordinary.must(t, get(allPods))
+			expectSame(t, get(allPods), answer{want.Head, string(list)}, want)
+
+			r := get(allPods + watchList)
+			events, want := bufio.NewReader(open(t, ctx, plainHTTP.URL+r.path)), ordinary.mustRead(t, r)
+			initial := make([]byte, len(want.Body))
+			_, err = io.ReadFull(events, initial)
+			expect.NoError(t, err)
+			expectSame(t, r, answer{want.Head, string(initial)}, want)
+			// Nothing follows the live event that could push it out.
+			s.must(t, put(newPod("b", strings.ToLower(name), 0)))
+			live, err := events.ReadString('\n')
+			expect.NoError(t, err)
+			expect.Contains(t, "the live event", live, `"name":"`+strings.ToLower(name)+`"`)
+		})
+	}
+	expect.Equal(t, "bytes are shared", s.cache.Status().Memory.Shared > 0, true)
+}
+
+// program returns a client that takes the URL as its last argument.
+func program(name string, args ...string) func(*testing.T, context.Context, string) io.Reader {
+	return func(t *testing.T, ctx context.Context, url string) io.Reader {
+		if _, err := exec.LookPath(name); err != nil {
+			t.Skipf("%s is not installed", name)
+		}
+		cmd := exec.CommandContext(ctx, name, append(args, url)...)
+		cmd.Stderr = t.Output()
+		stdout, err := cmd.StdoutPipe()
+		expect.NoError(t, err)
+		expect.NoError(t, cmd.Start())
+		t.Cleanup(func() { _ = cmd.Wait() }) // a watch ends by being killed
+		return stdout
+	}
+}

@@ -1,0 +1,114 @@
+package dropin
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	auditinternal "k8s.io/apiserver/pkg/apis/audit"
+	"k8s.io/apiserver/pkg/audit"
+	"k8s.io/apiserver/pkg/authorization/authorizer"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// auditLog records the completed requests of named users, with the bodies that "auditor" gets.
+type auditLog struct {
+	mu    sync.Mutex // guards lines
+	lines []string
+}
+
+func (*auditLog) EvaluatePolicyRule(a authorizer.Attributes) audit.RequestAuditConfig {
+	if u := a.GetUser(); u != nil && u.GetName() == "auditor" {
+		return audit.RequestAuditConfig{Level: auditinternal.LevelRequestResponse}
+	}
+	return audit.RequestAuditConfig{Level: auditinternal.LevelMetadata}
+}
+
+func (l *auditLog) ProcessEvents(events ...*auditinternal.Event) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, e := range events {
+		if e.Stage == auditinternal.StageResponseComplete && e.User.Username != "" {
+			pods := 0
+			if e.ResponseObject != nil {
+				pods = strings.Count(string(e.ResponseObject.Raw), `"name":"pod-`)
+			}
+			l.lines = append(l.lines, fmt.Sprintf("%s %s %d, %d pods", e.User.Username, e.Verb, e.ResponseStatus.Code, pods))
+		}
+	}
+	return true
+}
+
+func (*auditLog) Run(<-chan struct{}) error { return nil }
+func (*auditLog) Shutdown()                 {}
+func (*auditLog) String() string            { return "test" }
+
+func TestSharedReadsPassTheServersFilters(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	const count = 200
+	etcd, log := testenv.StartEtcd(t), &auditLog{}
+	seedPods(etcd, testenv.ManyPods("a", count, 20_000))
+	s := startPods(t, crowsnest, etcd.Transport(), withUsers, func(s *podSetup) {
+		s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log
+		s.config.Authorization.Authorizer = authorizer.AuthorizerFunc(func(ctx context.Context, _ authorizer.Attributes) (authorizer.Decision, string, error) {
+			if isGuest(ctx) {
+				return authorizer.DecisionDeny, "guests may not", nil
+			}
+			return authorizer.DecisionAllow, "", nil
+		})
+	})
+	s.await(t, "/readyz")
+
+	for _, path := range []string{allPods + "?", allPods + watchList + "&", "/debug/crowsnest?"} {
+		for _, who := range []string{"owner", "auditor", "guest", "stranger"} {
+			a, err := s.read(t.Context(), zipped(path+"user="+who))
+			expect.NoError(t, err)
+			want := map[string]int{"owner": http.StatusOK, "auditor": http.StatusOK, "guest": http.StatusForbidden, "stranger": http.StatusUnauthorized}
+			expect.Equal(t, who+" at "+path, a.Head.Code, want[who])
+		}
+	}
+	want := []string{
+		"auditor get 200, 0 pods", "auditor list 200, 200 pods", "auditor watch 200, 0 pods",
+		"guest get 403, 0 pods", "guest list 403, 0 pods", "guest watch 403, 0 pods",
+		"owner get 200, 0 pods", "owner list 200, 0 pods", "owner watch 200, 0 pods",
+	}
+	testenv.Eventually(t, func() error {
+		log.mu.Lock()
+		defer log.mu.Unlock()
+		if slices.Sort(log.lines); !slices.Equal(log.lines, want) {
+			return fmt.Errorf("audited %q, want %q", log.lines, want)
+		}
+		return nil
+	})
+
+	// The requests for batches are counted apart, and not in the SLI.
+	scraped := s.scrape(t)
+	for pattern, want := range map[string]float64{
+		`apiserver_request_total{.*dry_run="",.*resource="pods".*verb="LIST"`:         2,
+		`apiserver_request_total{.*dry_run="All",.*resource="pods".*verb="LIST"`:      3, // two batches and a check
+		`apiserver_request_sli_duration_seconds_count{.*resource="pods".*verb="LIST"`: 2,
+		`apiserver_watch_events_total{.*resource="pods"`:                              2 * (count + 1),
+		`apiserver_init_events_total{.*resource="pods"`:                               2 * count,
+		`crowsnest_shared_reads_total{.*outcome="shared"`:                             3,
+		`crowsnest_shared_reads_total{.*outcome="audit"`:                              1,
+		`crowsnest_shared_objects_total{action="sent"`:                                3 * count,
+		`crowsnest_shared_objects_total{action="encoded"`:                             2 * count,
+		`crowsnest_shared_objects_total{action="checked"`:                             1,
+	} {
+		expect.Equal(t, pattern, scraped.sum(pattern), want)
+	}
+	testenv.Eventually(t, func() error {
+		if got, want := s.scrape(t).sum(`crowsnest_memory_bytes{.*kind="shared"`), float64(s.cache.Status().Memory.Shared); got != want || got == 0 {
+			return fmt.Errorf("the gauge has %v shared bytes, and the status %v", got, want)
+		}
+		return nil
+	})
+}

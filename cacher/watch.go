@@ -43,7 +43,7 @@ func (s *store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 	s.noteRead()
 	s.cacher.sharing.checkFiltered(ctx)
 	if request.Initial && opts.Recursive {
-		request.SendInitial = s.shared.TakeWatch(ctx, !opts.Predicate.Empty())
+		request.SendInitial = s.shared.TakeWatch(ctx, opts)
 	}
 	w, err := s.watch(ctx, key, opts, request)
 	switch {

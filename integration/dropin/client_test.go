@@ -65,6 +65,8 @@ func (s *server) send(ctx context.Context, r request) (head, io.ReadCloser, erro
 	req.Header.Set("User-Agent", "dropin")
 	req.Header.Set("Accept", r.accept)
 	req.Header.Set("Content-Type", r.contentType)
+	// Without the header, Go's transport would ask for gzip and hide that it did.
+	req.Header.Set("Accept-Encoding", "identity")
 	if r.gzip {
 		req.Header.Set("Accept-Encoding", "gzip")
 	}

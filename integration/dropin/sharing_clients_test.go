@@ -59,7 +59,7 @@ func TestGzipClients(t *testing.T) {
 			expect.Equal(t, "compressed", response.Uncompressed, true)
 			return response.Body
 		},
-		// Told that it is curl, the server would indent.
+		// Told that it is curl, the server would indent. curl reads no further than the first member.
 		"curl": program("curl", "--disable", "--noproxy", "*", "--silent", "--show-error", "--compressed", "--no-buffer", "--user-agent", "test"),
 		"Node": program("node", "--input-type=module", "--eval", nodeClient),
 	} {

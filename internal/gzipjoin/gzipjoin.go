@@ -11,21 +11,26 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
-	"math"
 	"slices"
 	"sync"
 
 	"github.com/klauspost/compress/flate"
 )
 
-// level is the fastest, as for the API server's own responses.
-const level = 1
+const (
+	// level is the fastest, as for the API server's own responses.
+	level = 1
+	// minDeflated is the length from which compression is worth a try. Shorter ones fit in a byte.
+	minDeflated = 256
+)
 
 var (
 	// header has no name, no time and an unknown operating system (RFC 1952, section 2.3).
 	header = []byte{0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff}
 	// finalBlock is stored and empty (RFC 1951, section 3.2.4).
 	finalBlock = []byte{1, 0, 0, 0xff, 0xff}
+	// syncBlock is the same but not final. Go's reader holds back what it has until it sees one.
+	syncBlock = []byte{0, 0, 0, 0xff, 0xff}
 )
 
 // Piece is some bytes, deflated. It never changes.
@@ -46,8 +51,8 @@ var compressors = sync.Pool{New: func() any {
 	return &compressor{flate: w}
 }}
 
-// Deflate makes a piece of plain, which it does not keep.
-func Deflate(plain []byte) *Piece {
+// deflate lends use the deflated form of plain.
+func deflate(plain []byte, use func(deflated []byte)) {
 	c := compressors.Get().(*compressor)
 	defer compressors.Put(c)
 	c.out.Reset()
@@ -55,7 +60,14 @@ func Deflate(plain []byte) *Piece {
 	// Neither fails, as they write to memory.
 	_, _ = c.flate.Write(plain)
 	_ = c.flate.Flush()
-	return &Piece{deflated: bytes.Clone(c.out.Bytes()), size: len(plain), crc: crc32.ChecksumIEEE(plain), shift: shiftBy(len(plain))}
+	use(c.out.Bytes())
+}
+
+// Deflate makes a piece of plain, which it does not keep.
+func Deflate(plain []byte) *Piece {
+	p := &Piece{size: len(plain), crc: crc32.ChecksumIEEE(plain), shift: shiftBy(len(plain))}
+	deflate(plain, func(deflated []byte) { p.deflated = bytes.Clone(deflated) })
+	return p
 }
 
 // Size is the length of the piece once inflated.
@@ -76,52 +88,46 @@ func (p *Piece) Inflate() ([]byte, error) {
 	return plain, nil
 }
 
-// Writer writes one gzip member. It holds no compressor and no buffer, and makes small writes.
-type Writer struct {
-	w         io.Writer
-	err       error // the first, after which nothing is written
+// Member makes one gzip member, a part at a time. A reader can inflate all that it has been given so
+// far. Between calls it holds no compressor. The zero value is ready for use.
+type Member struct {
+	started   bool
 	crc, size uint32
 }
 
-// NewWriter starts a member on w.
-func NewWriter(w io.Writer) *Writer {
-	member := &Writer{w: w}
-	member.put(header)
-	return member
-}
-
-// Write adds bytes without compressing them.
-func (w *Writer) Write(plain []byte) (int, error) {
-	for part := range slices.Chunk(plain, math.MaxUint16) {
-		n := uint16(len(part))
-		w.put([]byte{0, byte(n), byte(n >> 8), byte(^n), byte(^n >> 8)})
-		w.put(part)
+func (m *Member) start(out *bytes.Buffer) {
+	if !m.started {
+		m.started = true
+		out.Write(header)
 	}
-	if w.err != nil {
-		return 0, w.err
+}
+
+// Add compresses plain, and adds it to out.
+func (m *Member) Add(out *bytes.Buffer, plain []byte) {
+	m.start(out)
+	switch n := len(plain); {
+	case n >= minDeflated:
+		deflate(plain, func(deflated []byte) { out.Write(deflated) })
+	case n > 0:
+		out.Write([]byte{0, byte(n), 0, ^byte(n), 0xff}) // a stored block
+		out.Write(plain)
+		out.Write(syncBlock)
 	}
-	w.crc = crc32.Update(w.crc, crc32.IEEETable, plain)
-	w.size += uint32(len(plain))
-	return len(plain), nil
+	m.crc = crc32.Update(m.crc, crc32.IEEETable, plain)
+	m.size += uint32(len(plain))
 }
 
-// WritePiece adds a piece as it is.
-func (w *Writer) WritePiece(p *Piece) error {
-	w.put(p.deflated)
-	w.crc = multiply(w.crc, p.shift) ^ p.crc
-	w.size += uint32(p.size)
-	return w.err
+// AddPiece adds a piece to out as it is.
+func (m *Member) AddPiece(out *bytes.Buffer, p *Piece) {
+	m.start(out)
+	out.Write(p.deflated)
+	m.crc = multiply(m.crc, p.shift) ^ p.crc
+	m.size += uint32(p.size)
 }
 
-// Close ends the member. It does not close the underlying writer.
-func (w *Writer) Close() error {
-	w.put(finalBlock)
-	w.put(binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, w.crc), w.size))
-	return w.err
-}
-
-func (w *Writer) put(p []byte) {
-	if w.err == nil {
-		_, w.err = w.w.Write(p)
-	}
+// End adds the end of the member to out.
+func (m *Member) End(out *bytes.Buffer) {
+	m.start(out)
+	out.Write(finalBlock)
+	out.Write(binary.LittleEndian.AppendUint32(binary.LittleEndian.AppendUint32(nil, m.crc), m.size))
 }

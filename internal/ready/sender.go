@@ -54,8 +54,8 @@ func (s *Sender) Size(ctx context.Context, stage Stage) (int64, error) {
 
 // Send writes the stage's objects, with separators between them. It writes none unless it has them all.
 func (s *Sender) Send(ctx context.Context, stage Stage, out *Output) error {
-	parts, err := s.load(ctx, stage, out.gzip != nil)
-	if err == nil && out.gzip != nil {
+	parts, err := s.load(ctx, stage, out.gzip)
+	if err == nil && out.gzip {
 		err = s.makeBlocks(ctx, parts)
 	}
 	if err == nil && s.meter.Sending(stage.Len()) {
@@ -69,12 +69,12 @@ func (s *Sender) Send(ctx context.Context, stage Stage, out *Output) error {
 	between := []byte(s.form.Separator)
 	for _, p := range parts {
 		if p.block != nil {
-			out.Add(separator)
+			out.add(separator)
 			out.addBlock(p.block)
 			separator = between
 		}
 		for _, it := range p.items {
-			out.Add(separator)
+			out.add(separator)
 			out.addItem(&r, it)
 			separator = between
 		}

@@ -2,22 +2,38 @@ package share
 
 import (
 	"context"
+	"maps"
 	"net/http"
 	"slices"
 
+	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/endpoints/responsewriter"
+	"k8s.io/apiserver/pkg/server/routine"
+	"k8s.io/component-base/featuregate"
 )
 
 // exchange is one client's list or watch. Its fields do not change once it is in a context.
 type exchange struct {
 	// api is what the filter passes requests to.
-	api   http.Handler
-	req   *http.Request // as it was passed on
-	info  *request.RequestInfo
-	w     http.ResponseWriter // as it came in
-	watch bool
-	list  *listWriter // nil for a watch
+	api  http.Handler
+	req  *http.Request // as it was passed on
+	info *request.RequestInfo
+	w    http.ResponseWriter // as it came in
+	// One of these is set, and is what the server writes to.
+	list  *listWriter
+	watch *watchWriter
+}
+
+// takeOverGzip reports whether the server would compress under the feature gate, and keeps it from doing so.
+func (x *exchange) takeOverGzip(gate featuregate.Feature) bool {
+	defer x.req.Header.Del("Accept-Encoding")
+	return responsewriters.ContentEncodingSupported(x.req, gate) == "gzip"
+}
+
+func announceGzip(header http.Header) {
+	header.Set("Content-Encoding", "gzip")
+	header.Add("Vary", "Accept-Encoding")
 }
 
 type exchangeKey struct{}
@@ -35,13 +51,18 @@ func Filter(api http.Handler, observer Observer) http.Handler {
 			api.ServeHTTP(w, req)
 			return
 		}
-		x := &exchange{api: api, info: info, w: w, watch: info.Verb == "watch"}
+		x := &exchange{api: api, info: info, w: w}
 		x.req = req.WithContext(context.WithValue(req.Context(), exchangeKey{}, x))
-		if x.watch {
-			api.ServeHTTP(w, x.req)
+		x.req.Header = maps.Clone(req.Header)
+		if info.Verb == "watch" {
+			x.watch = &watchWriter{ResponseWriter: w}
+			api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.watch), x.req)
+			// With APIServingWithRoutine, the watch is served after the handlers have returned.
+			if !routine.AppendTask(req.Context(), &routine.Task{Func: x.watch.finish}) {
+				x.watch.finish()
+			}
 			return
 		}
-		x.req.Header = req.Header.Clone()
 		x.list = &listWriter{ResponseWriter: w, x: x, observer: observer}
 		api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req)
 		switch x.list.finish() {

@@ -8,7 +8,6 @@ import (
 	"net/http"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/apiserver/pkg/features"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
@@ -50,10 +49,8 @@ func (r *Resource) TakeList(ctx context.Context, list List) bool {
 		resource:    r,
 		stages:      ready.Cut(objects, list.Filtered),
 		finish:      list.Finish,
-		acceptsGzip: responsewriters.ContentEncodingSupported(x.req, features.APIResponseCompression) == "gzip",
+		acceptsGzip: x.takeOverGzip(features.APIResponseCompression),
 	}
-	// The envelope has to come plain, however long it is.
-	x.req.Header.Del("Accept-Encoding")
 	return true
 }
 
@@ -110,10 +107,10 @@ func (l *takenList) send(ctx context.Context, sender *ready.Sender, around envel
 	l.gzip = l.acceptsGzip && int64(len(head)+len(around.Tail()))+size > gzipThreshold
 
 	out := ready.NewOutput(l, l.gzip)
-	out.Add(head)
+	_, _ = out.Write(head) // any error comes again
 	for i := range l.stages {
 		if i > 0 {
-			out.Add([]byte(around.Separator()))
+			_, _ = out.Write([]byte(around.Separator()))
 		}
 		if err := context.Cause(ctx); err != nil {
 			return err
@@ -127,7 +124,7 @@ func (l *takenList) send(ctx context.Context, sender *ready.Sender, around envel
 	if got := out.Size() - int64(len(head)); around.NeedsSize() && got != size {
 		return fmt.Errorf("%w: items that took %d bytes now take %d", ready.ErrMismatch, size, got)
 	}
-	out.Add(around.Tail())
+	_, _ = out.Write(around.Tail())
 	return out.Close()
 }
 
@@ -154,8 +151,7 @@ func (l *takenList) Write(p []byte) (int, error) {
 	if !l.started {
 		l.started = true
 		if l.gzip {
-			w.Header().Set("Content-Encoding", "gzip")
-			w.Header().Add("Vary", "Accept-Encoding")
+			announceGzip(w.Header())
 		}
 		w.WriteHeader(http.StatusOK)
 	}

@@ -45,7 +45,7 @@ func (r *Resource) Distrusted() bool { return r != nil && r.distrusted.Load() }
 // It must run on the goroutine that called storage.
 func (r *Resource) take(ctx context.Context, watch bool) *exchange {
 	x := exchangeFrom(ctx)
-	if r == nil || x == nil || x.watch != watch {
+	if r == nil || x == nil || watch != (x.watch != nil) {
 		return nil
 	}
 	calls := listCalls

@@ -15,18 +15,24 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/endpoints/metrics"
+	"k8s.io/apiserver/pkg/features"
+	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/ready"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
-// TakeWatch returns what sends a watch's initial events from shared bytes, or nil. filtered is as
-// in List. It must be called on the goroutine that called storage.
-func (r *Resource) TakeWatch(ctx context.Context, filtered bool) watchcache.InitialSender {
+// TakeWatch returns what sends a watch's initial events from shared bytes, or nil. It must be
+// called on the goroutine that called storage.
+func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) watchcache.InitialSender {
 	x := r.take(ctx, true)
 	if x == nil {
 		return nil
 	}
+	// The server compresses no other watch.
+	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && x.takeOverGzip(features.WatchListCompression)
+	filtered := !opts.Predicate.Empty()
 	return func(ctx context.Context, entries iter.Seq[*watchcache.Entry], send func(watch.Event) error) (sent int, err error) {
 		var objects []ready.Object
 		for e := range entries {
@@ -55,9 +61,6 @@ func (r *Resource) TakeWatch(ctx context.Context, filtered bool) watchcache.Init
 
 // bundle passes for the object of one ADDED event, and writes a stage of them. Only the server's
 // HTTP handler gets one, and calls nothing but CacheEncode.
-//
-// Bundles come first in a watch, so the handler has written nothing yet. If it has chosen gzip, each
-// is a member of its own, and the handler's members follow.
 type bundle struct {
 	x        *exchange
 	resource *Resource
@@ -96,11 +99,11 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 }
 
 func (b *bundle) send(ctx context.Context, form ready.Form) error {
-	out := ready.NewOutput(b.x.w, b.x.w.Header().Get("Content-Encoding") == "gzip")
+	out := b.x.watch.output()
 	if err := b.resource.send(ctx, ready.NewSender(form, (*meter)(b.resource)), b.stage, out); err != nil {
 		return err
 	}
-	return out.Close()
+	return out.Flush()
 }
 
 func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {

@@ -1,0 +1,236 @@
+package ready
+
+import (
+	"bytes"
+	"compress/gzip"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+)
+
+// world is a budget that evicts when told to, and a meter.
+type world struct {
+	encoded atomic.Int64
+	check   bool
+
+	mu      sync.Mutex // guards tenants
+	tenants []Tenant
+}
+
+func (w *world) Encoded(n int)    { w.encoded.Add(int64(n)) }
+func (w *world) Sending(int) bool { return w.check }
+func (w *world) Touch()           {}
+
+func (w *world) charged() int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return len(w.tenants)
+}
+
+func (w *world) evictOne(r *rand.Rand) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.tenants) > 0 {
+		w.tenants[r.IntN(len(w.tenants))].Evict()
+	}
+}
+
+type object struct {
+	world    *world
+	key      string
+	revision int64
+	weight   int
+	shelf    Shelf
+}
+
+func (o *object) Key() string            { return o.key }
+func (o *object) Revision() int64        { return o.revision }
+func (o *object) Weight() int            { return o.weight }
+func (o *object) Shelf() *Shelf          { return &o.shelf }
+func (o *object) Decode() runtime.Object { return &runtime.Unknown{Raw: []byte(o.text())} }
+
+// text is too short for a dictionary at some revisions, and too long for one at others.
+func (o *object) text() string {
+	return strings.Repeat(fmt.Sprint(o.key, "@", o.revision), []int{1, 20, 30, 1, 40, 20, 9000}[o.revision%7])
+}
+
+func (o *object) Charge(tenant Tenant, _ int, _ bool) Lease {
+	o.world.mu.Lock()
+	defer o.world.mu.Unlock()
+	o.world.tenants = append(o.world.tenants, tenant)
+	return o.world
+}
+
+func (w *world) objects(n, weight int) (all []Object) {
+	for i := range n {
+		all = append(all, &object{world: w, key: fmt.Sprintf("/%04d", i), revision: int64(i % 6), weight: weight})
+	}
+	return all
+}
+
+func changed(o Object, revision int64) Object {
+	old := o.(*object)
+	return &object{world: old.world, key: old.key, revision: revision, weight: old.weight}
+}
+
+func encodeRaw(objects []runtime.Object, _ *bytes.Buffer) (items [][]byte, err error) {
+	for _, obj := range objects {
+		items = append(items, obj.(*runtime.Unknown).Raw)
+	}
+	return items, nil
+}
+
+// send fails unless a client gets the objects' text.
+func (w *world) send(ctx context.Context, encode Encoder, objects []Object, filtered, zipped bool) error {
+	var wire bytes.Buffer
+	out, sender := NewOutput(&wire, zipped), NewSender(Form{ID: "text", Separator: ",", Encode: encode}, w)
+	for _, stage := range Cut(objects, filtered) {
+		before := out.Size()
+		if err := sender.Send(ctx, stage, out); err != nil {
+			return err
+		}
+		if size, err := sender.Size(ctx, stage); err != nil || size != out.Size()-before {
+			return fmt.Errorf("sent %d bytes, and measured %d: %w", out.Size()-before, size, err)
+		}
+		out.add([]byte(","))
+	}
+	if err := out.Close(); err != nil {
+		return err
+	}
+	var body io.Reader = &wire
+	if zipped {
+		var err error
+		if body, err = gzip.NewReader(body); err != nil {
+			return err
+		}
+	}
+	var want strings.Builder
+	for _, o := range objects {
+		want.WriteString(o.(*object).text() + ",")
+	}
+	if got, err := io.ReadAll(body); err != nil || string(got) != want.String() {
+		return fmt.Errorf("got %.100q, want %.100q: %w", got, want.String(), err)
+	}
+	return nil
+}
+
+func TestAnySelectionUnderChangeAndEviction(t *testing.T) {
+	r, w := rand.New(rand.NewPCG(1, 0)), &world{check: true}
+	all := w.objects(400, stageWeight/150)
+	for round := range int64(60) {
+		for range 3 {
+			i := r.IntN(len(all))
+			all[i] = changed(all[i], 10+round)
+		}
+		var clients sync.WaitGroup
+		for range 4 {
+			from, gaps, zipped := r.IntN(100), r.IntN(3) == 0, r.IntN(3) > 0
+			selected := slices.DeleteFunc(slices.Clone(all[from:from+1+r.IntN(300)]), func(Object) bool { return gaps && r.IntN(9) == 0 })
+			clients.Go(func() {
+				if err := w.send(t.Context(), encodeRaw, selected, gaps, zipped); err != nil {
+					t.Errorf("round %d: %v", round, err)
+				}
+			})
+		}
+		for range 50 {
+			w.evictOne(r)
+		}
+		clients.Wait()
+	}
+}
+
+func TestOnlyWhatChangedIsMadeAgain(t *testing.T) {
+	w := &world{}
+	all := w.objects(2000, 0)
+	made := func(objects []Object, filtered bool) (encoded, cells int) {
+		encodedBefore, cellsBefore := w.encoded.Load(), w.charged()
+		expect.NoError(t, w.send(t.Context(), encodeRaw, objects, filtered, true))
+		return int(w.encoded.Load() - encodedBefore), w.charged() - cellsBefore
+	}
+	expectMade := func(what string, objects []Object, wantEncoded, maxCells int) {
+		t.Helper()
+		encoded, cells := made(objects, false)
+		expect.Equal(t, what+": objects encoded", encoded, wantEncoded)
+		expect.AtMost(t, what+": packs and blocks", cells, maxCells)
+	}
+	expectMade("at first", all, len(all), len(all)/packLen+1+len(all)/reach)
+	expectMade("again", all, 0, 0)
+	expectMade("a page", all[333:1333], 0, 2)
+	all[1000] = changed(all[1000], 8)
+	expectMade("after a change", all, 1, 2)
+
+	for skipped := range 20 {
+		encoded, _ := made(slices.Delete(slices.Clone(all), 50*skipped, 50*skipped+1), true)
+		expect.Equal(t, "objects encoded for a selector", encoded, 0)
+	}
+	expectMade("after many selectors", all, 0, 2)
+}
+
+func TestASenderOutlivesItsRival(t *testing.T) {
+	for name, fail := range map[string]func() error{"error": func() error { return io.ErrUnexpectedEOF }, "panic": func() error { panic("no") }} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w, release := &world{}, make(chan struct{})
+				all := w.objects(50, 0)
+				start := func(ctx context.Context, encode Encoder) <-chan error {
+					result := make(chan error, 1)
+					go func() { result <- w.send(ctx, encode, all, false, true) }()
+					synctest.Wait()
+					return result
+				}
+				rival := start(t.Context(), func([]runtime.Object, *bytes.Buffer) ([][]byte, error) { <-release; return nil, fail() })
+				ctx, leave := context.WithCancel(t.Context())
+				patient, impatient := start(t.Context(), encodeRaw), start(ctx, encodeRaw)
+				expect.Equal(t, "objects encoded beside the rival", w.encoded.Load(), 0)
+				leave()
+				expect.Equal(t, "the impatient one has left", errors.Is(<-impatient, context.Canceled), true)
+				close(release)
+				expect.Equal(t, "the rival has failed", <-rival != nil, true)
+				expect.NoError(t, <-patient)
+			})
+		})
+	}
+}
+
+func TestACheckFindsDamagedBytes(t *testing.T) {
+	for _, zipped := range []bool{false, true} {
+		w := &world{check: true}
+		all := []Object{changed(w.objects(1, 0)[0], 0)}
+		expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
+		data := all[0].Shelf().packs.head.Load().cell.load().data
+		data[len(data)-1] ^= 1
+		if err := w.send(t.Context(), encodeRaw, all, false, zipped); !errors.Is(err, ErrMismatch) {
+			t.Errorf("gzip %t: got %v", zipped, err)
+		}
+	}
+}
+
+func TestGroups(t *testing.T) {
+	var got [][]int
+	for group := range groups([]int{1, 1, 1, 1, 9, 2, 3, 1}, func(n int) int { return n }, 5, 3) {
+		got = append(got, group)
+	}
+	expect.Equal(t, "groups", got, [][]int{{1, 1, 1}, {1}, {9}, {2, 3}, {1}})
+}
+
+func TestAFlushedOutputHoldsNothing(t *testing.T) {
+	var wire bytes.Buffer
+	out := NewOutput(&wire, true)
+	_, err := out.Write(bytes.Repeat([]byte("event"), 100))
+	expect.NoError(t, errors.Join(err, out.Flush()))
+	if out.held != nil || wire.Len() == 0 || wire.Len() > 100 {
+		t.Errorf("it wrote %d bytes, and holds %v", wire.Len(), out.held)
+	}
+}

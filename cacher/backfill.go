@@ -17,6 +17,8 @@ const (
 	// backfillTimeout and backfillBytes cover all rounds together.
 	backfillTimeout = 20 * time.Second
 	backfillBytes   = 128 << 20
+	// roundShare is the part of the budget that a round may hold as stored values. Three run at once.
+	roundShare = 6
 	// backfillPatience is how long a client waits, for the rounds and for their turns on etcd.
 	backfillPatience = backfillTimeout + 5*time.Second
 	// etcd scans every revision in a round, of all resources, and a round that fails yields nothing.
@@ -36,8 +38,8 @@ type pastSource struct {
 
 // backfillLimits say how far back a backfill may go, and until when it may begin.
 type backfillLimits struct {
-	revisions, bytes int64
-	window           time.Duration
+	revisions, budget int64
+	window            time.Duration
 }
 
 // backfill extends a new cache's history backwards from etcd's, so that watches resume across a
@@ -45,12 +47,13 @@ type backfillLimits struct {
 // client who needs several cannot hold up or fail the others.
 type backfill struct {
 	errand[backfillWaiter]
-	cache    *watchcache.Cache
-	source   pastSource
-	metrics  *telemetry.Resource
-	filledAt int64
-	oldest   int64 // no client may ask for more
-	closesAt time.Time
+	cache      *watchcache.Cache
+	source     pastSource
+	metrics    *telemetry.Resource
+	filledAt   int64
+	oldest     int64 // no client may ask for more
+	closesAt   time.Time
+	roundBytes int64
 
 	// These belong to the errand.
 	definedAt int64 // no round goes further back
@@ -68,11 +71,12 @@ func newBackfill(ctx context.Context, cache *watchcache.Cache, source pastSource
 	filledAt := cache.Snapshot().Revision()
 	b := &backfill{
 		cache: cache, source: source, metrics: metrics,
-		filledAt:  filledAt,
-		oldest:    max(1, filledAt-limits.revisions),
-		closesAt:  time.Now().Add(limits.window),
-		timeLeft:  backfillTimeout,
-		bytesLeft: min(backfillBytes, limits.bytes),
+		filledAt:   filledAt,
+		oldest:     max(1, filledAt-limits.revisions),
+		closesAt:   time.Now().Add(limits.window),
+		timeLeft:   backfillTimeout,
+		bytesLeft:  min(backfillBytes, limits.budget/2),
+		roundBytes: limits.budget / roundShare,
 	}
 	b.ctx, b.step = ctx, b.serve
 	return b
@@ -141,36 +145,26 @@ func (b *backfill) extend(floor int64) bool {
 
 // round prepends the changes in (target, floor] to history, or as many of the later ones as it can.
 func (b *backfill) round(floor int64) (target int64, err error) {
-	var records []etcd3.Record
-	var reached int64
-	err = b.source.limit(b.ctx, upkeep.Deferrable, func() error {
-		return b.timed(func(ctx context.Context) (err error) {
-			if b.definedAt, err = b.source.definedAt(ctx); err != nil {
-				return err
-			}
-			target = nextTarget(b.filledAt, floor, max(b.oldest, b.definedAt))
-			records, reached, err = b.source.read(ctx, target, floor, b.bytesLeft)
+	err = b.source.limit(b.ctx, upkeep.Deferrable, func() (err error) {
+		// Waiting for the turn has used up none of the time.
+		ctx, cancel := context.WithTimeout(b.ctx, b.timeLeft)
+		defer cancel()
+		defer func(started time.Time) { b.timeLeft -= time.Since(started) }(time.Now())
+		if b.definedAt, err = b.source.definedAt(ctx); err != nil {
 			return err
-		})
-	})
-	if err != nil {
-		return target, err
-	}
-	return target, b.timed(func(ctx context.Context) error {
+		}
+		target = nextTarget(b.filledAt, floor, max(b.oldest, b.definedAt))
+		records, reached, err := b.source.read(ctx, target, floor, min(b.bytesLeft, b.roundBytes))
+		if err != nil {
+			return err
+		}
 		changes, err := b.changes(ctx, records)
 		if err == nil {
 			b.cache.Backfill(changes, reached, floor)
 		}
 		return err
 	})
-}
-
-// timed runs work in the time that is left, which waiting for a turn does not use up.
-func (b *backfill) timed(work func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(b.ctx, b.timeLeft)
-	defer cancel()
-	defer func(started time.Time) { b.timeLeft -= time.Since(started) }(time.Now())
-	return work(ctx)
+	return target, err
 }
 
 func (b *backfill) changes(ctx context.Context, records []etcd3.Record) ([]watchcache.Change, error) {
@@ -178,6 +172,7 @@ func (b *backfill) changes(ctx context.Context, records []etcd3.Record) ([]watch
 	all := records
 	previous := make([]int, len(records)) // indexes into all, or -1
 	latest := map[string]int{}
+	var bytes int64
 	for i, r := range records {
 		before, seen := latest[r.Key]
 		switch {
@@ -185,11 +180,14 @@ func (b *backfill) changes(ctx context.Context, records []etcd3.Record) ([]watch
 			before = -1
 		case !seen:
 			before, all = len(all), append(all, *r.Previous)
-			b.bytesLeft -= int64(len(r.Previous.Value))
+			bytes += int64(len(r.Previous.Value))
 		}
-		b.bytesLeft -= int64(len(r.Value))
+		bytes += int64(len(r.Value))
 		previous[i], latest[r.Key] = before, i
 	}
+	b.bytesLeft -= bytes
+	b.cache.Incoming().Add(bytes)
+	defer b.cache.Incoming().Add(-bytes)
 	entries, err := b.source.decode(ctx, all)
 	if err != nil {
 		return nil, err

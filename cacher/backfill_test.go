@@ -52,7 +52,7 @@ func TestHowFarABackfillGoes(t *testing.T) {
 					return scan()
 				},
 				decode: func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error) { return nil, nil },
-			}, backfillLimits{revisions: 8_000, bytes: 1 << 20, window: time.Minute}, r.metrics)
+			}, backfillLimits{revisions: 8_000, budget: 1 << 20, window: time.Minute}, r.metrics)
 			time.Sleep(c.late)
 			// The second client finds everything settled.
 			for range 2 {

@@ -20,8 +20,6 @@ import (
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/telemetry"
-	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // Wrap returns a getter whose resources are stored and cached by Crowsnest. They share
@@ -78,7 +76,7 @@ type Cacher struct {
 	invalid  error // what is wrong with the options
 
 	pool     etcd3.Pool
-	budget   *watchcache.Budget
+	budget   *budget
 	sharing  *sharing       // nil without Install
 	clients  *clients.Table // nil without Install
 	refusals *clients.RefusalLog
@@ -100,7 +98,7 @@ func newCacher(opts []Option) *Cacher {
 	}
 	if c.invalid = checkOptions(c.settings); c.invalid == nil {
 		c.pool.OnConnect, c.pool.Timeout, c.pool.Heartbeat = c.settings.OnConnect, c.settings.EtcdTimeout, c.settings.Heartbeat
-		c.budget = watchcache.NewBudget(c.settings.MemoryBudget, c.settings.FormIdle)
+		c.budget = budgetOf(c.settings)
 		c.scans = make(chan struct{}, c.settings.MaxFallbackScans)
 	}
 	return c
@@ -154,10 +152,8 @@ func (c *Cacher) open(r *Resource, config etcd3.Config, declared declaredIndexes
 func (c *Cacher) add(r *Resource) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.resources = append(c.resources, r); len(c.resources) == 1 {
-		telemetry.Register()
-		telemetry.BudgetBytes.Add(float64(c.settings.MemoryBudget))
-	}
+	c.resources = append(c.resources, r)
+	c.budget.acquire()
 }
 
 func (c *Cacher) remove(r *Resource) {
@@ -166,9 +162,8 @@ func (c *Cacher) remove(r *Resource) {
 	if s, cached := r.Storage.(*store); cached && s.wasRead.Load() {
 		c.lineage.retire(r.name, time.Now(), c.settings.BackfillWindow)
 	}
-	if c.resources = slices.DeleteFunc(c.resources, func(other *Resource) bool { return other == r }); len(c.resources) == 0 {
-		telemetry.BudgetBytes.Add(-float64(c.settings.MemoryBudget))
-	}
+	c.resources = slices.DeleteFunc(c.resources, func(other *Resource) bool { return other == r })
+	c.budget.release()
 }
 
 // all returns the open resources, oldest first.

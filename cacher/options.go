@@ -24,11 +24,13 @@ const (
 // Option changes one of the defaults of Install, Wrap or Decorator.
 type Option func(*settings.Settings)
 
-// WithMemoryBudget bounds the bytes spent on history, shared bytes, decoded objects and wire frames,
-// over all resources. The packed objects themselves come on top. The default is a quarter of GOMEMLIMIT,
-// or without one an eighth of the container's or machine's memory, from 16 MiB to 2 GiB.
+// WithMemoryBudget bounds the bytes that all resources together hold beside their live objects:
+// history, shared bytes, decoded objects, wire frames, indexes, old snapshots and read-ahead.
+//
+// The default is a quarter of GOMEMLIMIT, or without one an eighth of the memory of the cgroup or
+// the machine, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
 func WithMemoryBudget(bytes int64) Option {
-	return func(s *settings.Settings) { s.MemoryBudget = bytes }
+	return func(s *settings.Settings) { s.MemoryBudget, s.DefaultBudget = bytes, 0 }
 }
 
 // WithMaxWatchers bounds the open watches of each resource. Further ones get 429, as do those of a
@@ -90,7 +92,7 @@ const (
 
 // AddFlags adds the --crowsnest-* flags.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
-	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for history, shared bytes, decoded objects and wire frames over all resources, such as 512Mi. "+
+	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
 	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones get 429.")
@@ -115,7 +117,7 @@ func (o *Options) Option() Option {
 	fields := *o
 	return func(s *settings.Settings) {
 		if !fields.MemoryBudget.IsZero() {
-			s.MemoryBudget = fields.MemoryBudget.Value()
+			WithMemoryBudget(fields.MemoryBudget.Value())(s)
 		}
 		s.MaxWatchers, s.MaxFallbackScans = fields.MaxWatchers, fields.MaxFallbackScans
 		s.BackfillRevisions, s.AuditInterval = fields.BackfillRevisions, fields.AuditInterval

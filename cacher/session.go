@@ -40,11 +40,11 @@ type session struct {
 func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config, tuning settings.Settings, metrics *telemetry.Resource) *session {
 	s := &session{ready: sessionGauge{gauge: metrics.Ready}}
 	s.ctx, s.end = context.WithCancelCause(ctx)
-	s.feed = etcd.Feed(s.ctx)
-	s.fresh = &freshness{ctx: s.ctx, feed: s.feed, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.EtcdTimeout}
+	s.fresh = &freshness{ctx: s.ctx, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.EtcdTimeout}
 	config.BookmarksDue = s.fresh.prepareBookmarks
 	s.cache = watchcache.New(config)
-	s.fresh.cache = s.cache
+	s.feed = etcd.FeedCharging(s.ctx, s.cache.Incoming())
+	s.fresh.cache, s.fresh.feed = s.cache, s.feed
 	s.reduced = newReducedModes(s, etcd, metrics)
 
 	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache}
@@ -80,7 +80,7 @@ func (s *session) fill() error {
 
 // begin starts the upkeep of a filled cache.
 func (s *session) begin(etcd *etcd3.Store, tuning settings.Settings, metrics *telemetry.Resource, mayBackfill bool) {
-	limits := backfillLimits{bytes: tuning.MemoryBudget / 2, window: tuning.BackfillWindow}
+	limits := backfillLimits{budget: tuning.MemoryBudget, window: tuning.BackfillWindow}
 	if mayBackfill {
 		limits.revisions = tuning.BackfillRevisions
 	}

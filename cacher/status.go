@@ -38,7 +38,7 @@ type Status struct {
 	WhyNoClients string         `json:"whyNoClients,omitempty"`
 }
 
-// MemoryStatus is in bytes. Budget bounds History, Decoded, Frames and Shared together.
+// MemoryStatus is in bytes. Budget bounds all the others but Entries, together.
 type MemoryStatus struct {
 	Budget  int64 `json:"budget,omitempty"`
 	Entries int64 `json:"entries"`
@@ -46,6 +46,11 @@ type MemoryStatus struct {
 	Decoded int64 `json:"decoded"`
 	Frames  int64 `json:"frames"`
 	Shared  int64 `json:"shared"`
+	// Indexes are those that selectors caused, Snapshots the old ones that paged lists and starting
+	// watches hold, and Incoming is values read from etcd and not applied yet.
+	Indexes   int64 `json:"indexes"`
+	Snapshots int64 `json:"snapshots"`
+	Incoming  int64 `json:"incoming"`
 }
 
 // ResourceStatus describes one store. A custom resource has one for each version.
@@ -103,6 +108,9 @@ func (c *Cacher) Status() Status {
 		status.Memory.Decoded += resource.Memory.Decoded
 		status.Memory.Frames += resource.Memory.Frames
 		status.Memory.Shared += resource.Memory.Shared
+		status.Memory.Indexes += resource.Memory.Indexes
+		status.Memory.Snapshots += resource.Memory.Snapshots
+		status.Memory.Incoming += resource.Memory.Incoming
 	}
 	slices.SortStableFunc(status.Resources, func(a, b ResourceStatus) int {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.Version, b.Version))
@@ -132,7 +140,10 @@ func (s *store) status() ResourceStatus {
 		Indexes:         stats.Indexes,
 		Watchers:        stats.Starting + stats.Live + stats.Lagging,
 		LaggingWatchers: stats.Lagging,
-		Memory:          MemoryStatus{Entries: stats.EntryBytes, History: stats.HistoryBytes, Decoded: stats.DecodedBytes, Frames: stats.FrameBytes, Shared: stats.SharedBytes},
+		Memory: MemoryStatus{
+			Entries: stats.EntryBytes, History: stats.HistoryBytes, Decoded: stats.DecodedBytes, Frames: stats.FrameBytes, Shared: stats.SharedBytes,
+			Indexes: stats.IndexBytes, Snapshots: stats.SnapshotBytes, Incoming: stats.IncomingBytes,
+		},
 	}
 	for _, e := range unreadable(session.cache, "", maxStatusKeys) {
 		status.UnreadableKeys = append(status.UnreadableKeys, e.Key())

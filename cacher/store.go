@@ -81,7 +81,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			NewFunc:          r.New,
 			GetAttrs:         r.GetAttrs,
 			ReadError:        etcd.ReadError,
-			Budget:           c.budget,
+			Budget:           c.budget.Budget,
 			HistoryWindow:    cmp.Or(c.settings.HistoryWindow, config.EventsHistoryWindow, storagebackend.DefaultEventsHistoryWindow),
 			HistoryMinEvents: c.settings.HistoryMinEvents,
 			HistoryMaxEvents: cmp.Or(c.settings.HistoryMaxEvents, config.WatchCacheMaxEvents, defaultHistoryEvents),

@@ -2,6 +2,7 @@ package etcd3
 
 import (
 	"context"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -9,6 +10,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/internal/ledger"
 )
 
 // BatchKind says what a [Batch] means. A feed gives any number of Fill batches, one Filled,
@@ -53,13 +56,19 @@ type Feed struct {
 	outage atomic.Pointer[error]
 	// The feed is intact while the consumer has dealt with as many breaks as there were.
 	breaks, mended atomic.Int64
-	taken          Batch // what Next returned last, without records
+	taken          Batch        // what Next returned last, without records
+	takenBytes     atomic.Int64 // its size, which is still charged
 }
 
 // Feed starts a feed, which lasts until Stop, the end of ctx, or an error from Next.
 func (s *Store) Feed(ctx context.Context) *Feed {
-	f := &Feed{store: s, queue: newBatchQueue()}
-	f.watch = rangeWatch{cluster: s.cluster, line: s.cluster.revisions.timeline(), keys: s.allKeys()}
+	return s.FeedCharging(ctx, ledger.New(math.MaxInt64).OpenFirm())
+}
+
+// FeedCharging is Feed, with the values that it holds charged to an account. It is for package cacher.
+func (s *Store) FeedCharging(ctx context.Context, account *ledger.Account) *Feed {
+	f := &Feed{store: s, queue: newBatchQueue(account)}
+	f.watch = rangeWatch{cluster: s.cluster, line: s.cluster.revisions.timeline(), keys: s.allKeys(), wholeResponse: wholeResponseFor(account.Ledger().Limit())}
 	ctx, cancel := f.watch.line.bind(ctx)
 	var wg sync.WaitGroup
 	wg.Go(func() {
@@ -73,6 +82,8 @@ func (s *Store) Feed(ctx context.Context) *Feed {
 	f.stop = func() {
 		cancel()
 		wg.Wait()
+		f.queue.discard()
+		f.queue.account.Add(-f.takenBytes.Swap(0))
 	}
 	return f
 }
@@ -102,7 +113,7 @@ func (f *Feed) read(ctx context.Context) error {
 	return f.watch.run(ctx, revision, func(events []*mvccpb.Event, revision int64) error {
 		batch := Batch{Kind: Changes, Records: make([]Record, len(events)), Revision: revision}
 		for i, event := range events {
-			batch.Records[i] = s.change(event)
+			batch.Records[i], events[i] = s.change(event), nil
 			metrics.RecordEtcdEvent(s.resource)
 		}
 		if len(events) == 0 {
@@ -153,7 +164,9 @@ func (f *Feed) Next() (Batch, error) {
 	if f.taken.Kind == Resumed {
 		f.mended.Store(f.taken.breaks)
 	}
+	f.queue.account.Add(-f.takenBytes.Swap(0))
 	batch, err := f.queue.pop()
+	f.takenBytes.Store(batch.bytes)
 	if restored := f.watch.line.err(); restored != nil {
 		return Batch{}, restored
 	}

@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/crowsnest/crowsnest/internal/ledger"
 	"github.com/crowsnest/crowsnest/internal/pause"
 	"github.com/crowsnest/crowsnest/ringbuffer"
 )
@@ -23,8 +24,9 @@ var errPastComplete = errors.New("the past has been read")
 // in maxBytes, and returns the revision after which the records are complete.
 func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record, int64, error) {
 	for after < upTo {
-		p := &past{store: f.store, after: after, upTo: upTo, room: maxBytes}
-		err := p.read(ctx, f.watch.line)
+		p := &past{store: f.store, after: after, upTo: upTo, maxBytes: maxBytes, account: f.queue.account}
+		err := p.read(ctx, &f.watch)
+		p.account.Add(-p.bytes)
 		if compacted, ok := errors.AsType[compactedError](err); ok && compacted.oldest > after {
 			after = compacted.oldest
 			continue
@@ -39,14 +41,15 @@ func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record,
 
 // past holds every change in (after, upTo] that has arrived.
 type past struct {
-	store       *Store
-	after, upTo int64
-	room        int64
-	records     ringbuffer.Buffer[Record]
+	store           *Store
+	after, upTo     int64
+	bytes, maxBytes int64
+	account         *ledger.Account
+	records         ringbuffer.Buffer[Record]
 }
 
-func (p *past) read(ctx context.Context, line *timeline) error {
-	w := &rangeWatch{cluster: p.store.cluster, line: line, keys: p.store.allKeys(), previous: true}
+func (p *past) read(ctx context.Context, like *rangeWatch) error {
+	w := &rangeWatch{cluster: like.cluster, line: like.line, keys: like.keys, wholeResponse: like.wholeResponse, previous: true}
 	ctx, cancel := context.WithCancel(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
@@ -69,11 +72,12 @@ func (p *past) add(events []*mvccpb.Event, revision int64) error {
 			p.forget(r.Revision)
 		default:
 			p.records.Push(r)
-			for p.room -= r.size(); p.room < 0; {
+			for p.charge(r.size()); p.bytes > p.maxBytes; {
 				p.forget(p.records.At(p.records.Start()).Revision)
 			}
 		}
 	}
+	p.account.Ledger().Settle()
 	if revision >= p.upTo {
 		return errPastComplete
 	}
@@ -85,6 +89,11 @@ func (p *past) forget(revision int64) {
 	p.after = revision
 	for p.records.Len() > 0 && p.records.At(p.records.Start()).Revision <= revision {
 		r := p.records.Pop()
-		p.room += r.size()
+		p.charge(-r.size())
 	}
+}
+
+func (p *past) charge(bytes int64) {
+	p.bytes += bytes
+	p.account.Add(bytes)
 }

@@ -1,6 +1,7 @@
 package etcd3
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,11 +29,18 @@ var (
 const (
 	minResumeDelay = 20 * time.Millisecond
 	maxResumeDelay = 2 * time.Second
-	// maxWholeResponse is the largest response that is taken in one piece. etcd measures a fragment
-	// again for each event that it adds, which takes it half a minute for a bulk deletion. So
-	// fragments are only for the backlogs of large values that would not fit otherwise.
+	// These bound the largest response that is taken in one piece. The lower holds the deletion of
+	// about 80,000 keys.
+	minWholeResponse = 8 << 20
 	maxWholeResponse = 64 << 20
 )
+
+// wholeResponseFor returns that size for a memory budget. etcd measures a fragment again for each
+// event that it adds, which takes it half a minute for a bulk deletion. So fragments are only for
+// the backlogs of large values that would not fit otherwise.
+func wholeResponseFor(budget int64) int {
+	return int(min(max(budget/8, minWholeResponse), maxWholeResponse))
+}
 
 // errBacklogRead ends a stream with fragments once it has caught up.
 var errBacklogRead = errors.New("a large backlog has been read")
@@ -48,6 +56,8 @@ type rangeWatch struct {
 	keys    keyRange
 	// previous asks for each event's previous value.
 	previous bool
+	// wholeResponse is the largest response that is taken in one piece. Zero means maxWholeResponse.
+	wholeResponse int
 	// onOpen, if set, is called each time that etcd has confirmed the watch. onBreak is called after
 	// each failed stream, with the time since one last stood. An error from either ends run.
 	onOpen  func(resumed bool) error
@@ -164,7 +174,7 @@ func (w *rangeWatch) open(ctx context.Context, resuming bool) (etcdserverpb.Watc
 			return nil, err
 		}
 	}
-	largest := maxWholeResponse
+	largest := cmp.Or(w.wholeResponse, maxWholeResponse)
 	if w.fragments {
 		largest = math.MaxInt32
 	}

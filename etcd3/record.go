@@ -30,6 +30,13 @@ func (r *Record) size() int64 {
 	return size
 }
 
+func sizeOf(records []Record) (bytes int64) {
+	for i := range records {
+		bytes += records[i].size()
+	}
+	return bytes
+}
+
 // Decode decrypts and decodes a record that is not a deletion. It may call a KMS or a conversion webhook.
 func (s *Store) Decode(ctx context.Context, r Record) (runtime.Object, error) {
 	return s.values.load(ctx, s.backendPrefix+r.Key, r.Value, r.Revision, s.newFunc())

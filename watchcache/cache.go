@@ -73,6 +73,7 @@ type Cache struct {
 	footprint  footprint
 	repacker   repacker
 	origin     *origin
+	accounts   accounts
 
 	snapshot   atomic.Pointer[Snapshot]
 	history    *history
@@ -98,18 +99,13 @@ func New(config Config) *Cache {
 	c := &Cache{
 		config:     config,
 		objectType: reflect.TypeOf(config.NewFunc()),
-		history: &history{
-			budget:    config.Budget,
-			window:    config.HistoryWindow,
-			minEvents: config.HistoryMinEvents,
-			maxEvents: config.HistoryMaxEvents,
-		},
-		indexer:  indexer{wanted: map[attribute]demand{}},
-		activity: make(activity, 1),
-		stop:     make(chan struct{}),
-		draft:    contents{entries: newKeyTree(), unreadable: newKeyTree()},
+		indexer:    indexer{wanted: map[attribute]demand{}},
+		activity:   make(activity, 1),
+		stop:       make(chan struct{}),
+		draft:      contents{entries: newKeyTree(), unreadable: newKeyTree()},
 	}
-	c.origin = &origin{budget: config.Budget, metrics: telemetry.Acquire(config.Resource), activity: c.activity}
+	c.origin = newOrigin(config.Budget, telemetry.Acquire(config.Resource), c.activity)
+	c.history = &history{window: config.HistoryWindow, minEvents: config.HistoryMinEvents, maxEvents: config.HistoryMaxEvents, activity: c.activity}
 	c.startPacking()
 	c.everything = keySelector(config.Prefix, true)
 	declared := declaredAttributes(config.Indexes)
@@ -117,6 +113,10 @@ func New(config Config) *Cache {
 		c.draft.indexes = append(c.draft.indexes, index{attribute: a, tree: newTree()})
 	}
 	c.dispatcher = newDispatcher(config, declared, c.history, c.origin.metrics, c.activity)
+	c.history.undispatched = &c.dispatcher.position
+	books := config.Budget.ledger
+	c.history.account = books.Open(c.history.giveWay)
+	c.accounts = accounts{indexes: books.Open(c.shrinkIndexes), snapshots: books.Open(c.shrinkSnapshots), incoming: books.OpenFirm()}
 	return c
 }
 
@@ -151,11 +151,17 @@ func (c *Cache) Apply(changes []Change, revision int64) error {
 		c.wg.Go(c.dispatch)
 	}
 	// Only when history is full of undispatched events does the writer wait for fan-out.
-	if !c.history.shrink(c.dispatcher.position.Load()) {
+	if c.settle(); c.history.clogged.Swap(false) {
 		c.dispatcher.advance(c.Snapshot())
-		c.history.shrink(c.dispatcher.position.Load())
+		c.settle()
 	}
 	return nil
+}
+
+// settle enforces the bounds on memory. The caller must hold no lock.
+func (c *Cache) settle() {
+	c.history.limitEvents()
+	c.config.Budget.ledger.Settle()
 }
 
 func (c *Cache) apply(changes []Change, revision int64) error {
@@ -216,6 +222,7 @@ func (c *Cache) publish(frozen contents, revision, position int64) {
 	if old := c.snapshot.Swap(s); old != nil {
 		close(old.superseded)
 	}
+	c.chargeIndexes()
 	c.activity.signal()
 }
 
@@ -231,14 +238,18 @@ func (c *Cache) Close(cause error) {
 	close(c.stop)
 	c.wg.Wait()
 	c.mu.Lock()
-	c.closed = true
+	c.closed, c.kept = true, nil
+	c.accounts.indexes.Set(0)
+	c.accounts.snapshots.Set(0)
 	c.mu.Unlock()
 	if last := c.Snapshot(); last != nil {
 		c.dispatcher.advance(last)
 		close(last.superseded)
 	}
 	c.dispatcher.close(cause)
-	c.history.clear()
-	c.config.Budget.release(c.origin)
+	c.history.close()
+	c.origin.close()
+	c.accounts.indexes.Close()
+	c.accounts.snapshots.Close()
 	c.origin.metrics.Release()
 }

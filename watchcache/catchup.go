@@ -72,6 +72,7 @@ func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
 	initial := p.initial
 	p.initial = nil
 	err := w.sendInitial(ctx, initial, p.sendInitial)
+	w.holdsSnapshot.Store(false)
 	if err == nil && p.endBookmark {
 		err = w.send(ctx, bookmark.InitialEventsEnd(w.dispatcher.config.NewFunc(), w.after))
 	}
@@ -98,7 +99,7 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 			peers = current
 			peers.Add(1)
 		}
-		obj := &eventObject{entry: e}
+		obj, queued := &eventObject{entry: e, voided: w.voided}, len(w.result)
 		// A lone client would otherwise unpack and encode on one core. Among several, all but one
 		// find the frame made, and their copies would be wasted.
 		if e.forms.Load() == nil && peers.Load() == 1 {
@@ -107,6 +108,7 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 		if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}); err != nil {
 			return err
 		}
+		w.noteSent(queued, e.size(), w.position.Load())
 		sent++
 	}
 	return nil
@@ -178,9 +180,11 @@ func (w *Watcher) replay(ctx context.Context, ev *event, position int64) error {
 		w.dispatcher.countFiltered(ev, w.selector, 1)
 		return nil
 	}
-	if err := w.send(ctx, seen.event()); err != nil {
+	queued := len(w.result)
+	if err := w.send(ctx, seen.eventFor(w)); err != nil {
 		return err
 	}
+	w.noteSent(queued, seen.size(), position)
 	w.revisionEnd = ev.revisionEnd(position)
 	return nil
 }
@@ -218,17 +222,25 @@ func (w *Watcher) finish(err error) {
 	d := w.dispatcher
 	d.mu.Lock()
 	d.setState(w, ended)
+	ctx, interrupt := context.WithCancelCause(w.ctx)
+	defer interrupt(nil)
+	if w.interrupt = interrupt; w.withdrawn {
+		err = errTooSlow
+		interrupt(err)
+	}
 	d.mu.Unlock()
 	w.serving = false
+	w.holdsSnapshot.Store(false)
 	if errors.Is(err, errClosed) && w.position.Load() < w.revisionEnd {
 		err = errIncomplete
 	}
 	if err == error(errTooSlow) {
 		d.metrics.Terminated.Inc()
 	}
-	if !errors.Is(err, errClosed) {
-		// This fails only if the client has left, and then it needs no error.
-		_ = w.send(w.ctx, apiwatch.ErrorEvent(err))
+	// A client that has left needs no error.
+	if !errors.Is(err, errClosed) && w.send(ctx, apiwatch.ErrorEvent(err)) != nil && w.ctx.Err() == nil {
+		w.empty()
+		w.offer(apiwatch.ErrorEvent(errTooSlow))
 	}
 	d.mu.Lock()
 	d.places.Return(w.client)

@@ -34,6 +34,8 @@ type dispatcher struct {
 	// a new count, which leaves out those that are stuck.
 	initializing atomic.Pointer[atomic.Int32]
 
+	backlogs backlogs
+
 	mu        sync.Mutex // guards the fields below, and the watchers' states
 	places    *quota.Quota
 	revision  int64 // live watchers have had everything up to here
@@ -123,12 +125,14 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 			d.countFiltered(ev, g.selector, len(g.watchers))
 			continue
 		}
+		size := seen.size()
 		for _, w := range g.watchers {
 			if w.state != live || ev.revision <= w.after {
 				continue
 			}
-			if !unreadable && w.offer(seen.event()) {
+			if queued := len(w.result); !unreadable && w.offer(seen.eventFor(w)) {
 				w.revisionEnd = ev.revisionEnd(position)
+				w.noteSent(queued, size, position)
 			} else {
 				d.metrics.Resync.Stalls.Inc()
 				d.leaveBehind(w, lagging, position, nil)
@@ -144,9 +148,8 @@ func (d *dispatcher) countFiltered(ev *event, s *Selector, watchers int) {
 	}
 }
 
-// tick sends the bookmarks that are due, ages history, and ends the watches that it has passed.
-// It returns when the next bookmark is due, or zero, and whether one had to be put off.
-func (d *dispatcher) tick(now time.Time, latest *Snapshot) (next time.Time, overdue bool) {
+// sendBookmarks returns when the next is due, or zero, and whether one had to be put off.
+func (d *dispatcher) sendBookmarks(now time.Time, latest *Snapshot) (next time.Time, overdue bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.position.Load() >= latest.position {
@@ -158,22 +161,31 @@ func (d *dispatcher) tick(now time.Time, latest *Snapshot) (next time.Time, over
 		overdue = overdue || !sent
 		return sent
 	})
+	return d.bookmarks.Next(now), overdue
+}
 
-	pinned := int64(math.MaxInt64)
+// firstStarting returns the earliest position of a watcher that is starting.
+func (d *dispatcher) firstStarting() int64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	first := int64(math.MaxInt64)
 	for w := range d.behind {
 		if w.state == starting {
-			pinned = min(pinned, w.position.Load())
+			first = min(first, w.position.Load())
 		}
 	}
-	d.history.expire(now, pinned, d.position.Load())
-	d.history.shrink(d.position.Load())
-	start := d.history.extent().start
+	return first
+}
+
+// endPassed ends the watches that are behind the start of history.
+func (d *dispatcher) endPassed(start int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for w := range d.behind {
 		if w.position.Load() < start {
 			w.interrupt(errTooSlow)
 		}
 	}
-	return d.bookmarks.Next(now), overdue
 }
 
 func (d *dispatcher) census() [ended]int {

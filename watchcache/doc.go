@@ -27,13 +27,13 @@
 //
 // # Memory
 //
-// An [Entry] holds its object packed. Decoded objects and wire frames are forms derived from
-// it: made once however many clients ask, and dropped when idle. A [Budget] bounds the forms and
-// the history of all the caches that share it.
+// An [Entry] holds its object packed. Decoded objects, wire frames and shared bytes are forms
+// derived from it, made once however many clients ask. A [Budget] bounds those, and all else that
+// its caches hold beside their live objects (memory.go).
 //
 // # Locks
 //
 // Cache.mu and dispatcher.mu are never held together. Either may be held while taking
-// history.mu. indexer.mu is held alone. Budget.mu may be held while taking origin.mu.
-// None is held while a client's code runs.
+// history.mu. indexer.mu and origin.mu are held alone. None is held while a client's code runs, or
+// while the budget is settled, which may take any lock of any cache.
 package watchcache

@@ -8,8 +8,6 @@ import (
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
-
-	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
 const (
@@ -17,25 +15,10 @@ const (
 	// made for each client.
 	maxFrames = 16
 	// formOverhead is roughly what a form costs beside its content.
-	formOverhead = 200
+	formOverhead = 224
 	// decodedForm stands in for an encoding's identifier.
 	decodedForm runtime.Identifier = ""
 )
-
-// origin is what entries need of their cache. It is kept apart so that an entry left in some
-// client's hands does not keep a closed cache alive.
-type origin struct {
-	budget  *Budget
-	metrics *telemetry.Resource
-	// activity is signalled when the figures below change, so that the cache reports them.
-	activity activity
-	names    vocabulary
-
-	decodedBytes, frameBytes, sharedBytes atomic.Int64
-	closed                                atomic.Bool
-
-	mu sync.Mutex // serializes changes to the entries' lists of forms; reading them takes no lock
-}
 
 // form is an entry's decoded object, or its bytes on the wire in one encoding. The first client
 // to ask makes it, while any others wait. It stays on the entry's list until the budget evicts it.
@@ -54,9 +37,27 @@ type form struct {
 	evicted   atomic.Bool
 }
 
+// retired takes the place of the forms of an entry that history has let go. Whoever still has such
+// an entry makes forms of its own, so that no lease keeps it alive.
+var retired = &form{}
+
+// retire ends the leases of the entry's forms, and lets it have no more. A nil entry has none.
+func (e *Entry) retire() {
+	if e == nil || e.forms.CompareAndSwap(nil, retired) {
+		return
+	}
+	e.origin.mu.Lock()
+	defer e.origin.mu.Unlock()
+	for f := e.forms.Swap(retired); f != nil; f = f.next.Load() {
+		if f.list != nil {
+			e.origin.end(&f.lease)
+		}
+	}
+}
+
 // find returns the form, if it is listed, and how many others it passed on the way.
 func (e *Entry) find(id runtime.Identifier) (f *form, passed int) {
-	for f = e.forms.Load(); f != nil && f.id != id; f = f.next.Load() {
+	for f = e.forms.Load(); f != nil && (f.id != id || f == retired); f = f.next.Load() {
 		passed++
 	}
 	return f, passed
@@ -64,6 +65,9 @@ func (e *Entry) find(id runtime.Identifier) (f *form, passed int) {
 
 // claim returns the listed form, which may be yet to be made, or nil if it is not to be kept.
 func (e *Entry) claim(id runtime.Identifier) *form {
+	if e.forms.Load() == retired {
+		return nil
+	}
 	f, _ := e.find(id)
 	if f != nil {
 		f.Touch()
@@ -74,11 +78,14 @@ func (e *Entry) claim(id runtime.Identifier) *form {
 	}
 	e.origin.mu.Lock()
 	defer e.origin.mu.Unlock()
+	first := e.forms.Load()
 	f, others := e.find(id)
-	if f == nil && (others < maxFrames || id == decodedForm) {
-		f = &form{lease: lease{origin: e.origin}, entry: e, id: id}
-		f.next.Store(e.forms.Load())
-		e.forms.Store(f)
+	if f != nil || first == retired || others >= maxFrames && id != decodedForm {
+		return f
+	}
+	f = &form{lease: lease{origin: e.origin}, entry: e, id: id}
+	if f.next.Store(first); !e.forms.CompareAndSwap(first, f) {
+		return nil // It has just been retired.
 	}
 	return f
 }
@@ -108,20 +115,24 @@ func (f *form) Evict() {
 }
 
 // Gone implements ready.Tenant.
-func (f *form) Gone() bool { return false }
+func (f *form) Gone() bool { return f.entry.forms.Load() == retired }
 
-// decode makes the decoded form, unless that has been done. Without keep, it goes with its last borrower.
+// decode makes the decoded form, unless that has been done. Without keep, it goes with its last
+// borrower. So does an object that hardly packs, which would otherwise be held twice.
 func (f *form) decode(keep bool) {
 	f.once.Do(func() {
 		var size int
 		f.object, size = f.entry.view()
-		if keep {
+		if keep && !hardlyPacks(int(f.entry.size()), size) {
 			f.start(f, &f.origin.decodedBytes, formOverhead+size)
 		} else {
 			f.Evict()
 		}
 	})
 }
+
+// hardlyPacks leaves out small objects, whose size is mostly that of their entry.
+func hardlyPacks(packed, unpacked int) bool { return packed > 2<<10 && 2*packed > unpacked }
 
 // writeFrame writes the entry in one encoding, which render produces if no frame is at hand.
 // The frame goes out in a single Write, because framers and websockets make a message of each.

@@ -140,13 +140,13 @@ func TestCachesShareTheBudgetForHistoryFairly(t *testing.T) {
 		quiet, busy := start(t, config, 0), start(t, config, 0)
 		quiet.churn(20)
 		busy.churn(2000)
-		if q, b := quiet.Stats(), busy.Stats(); q.HistoryEvents != 20 || b.HistoryEvents < 100 || q.HistoryBytes+b.HistoryBytes > 100<<10 {
+		if q, b := quiet.Stats(), busy.Stats(); q.HistoryEvents != 20 || b.HistoryEvents < 100 || q.HistoryBytes+b.HistoryBytes > 200<<10 {
 			t.Errorf("quiet: %+v\nbusy: %+v", q, b)
 		}
 		(&encoder{}).send(t, "json", busy.all())
 		quiet.close(nil)
 		busy.close(nil)
-		if b := config.Budget; b.historyBytes.Load()+b.historyHolders.Load()+b.recent.bytes+b.kept.bytes != 0 {
+		if config.Budget.ledger.Used() != 0 {
 			t.Error("closed caches still count against the budget")
 		}
 	})

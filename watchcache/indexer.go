@@ -1,6 +1,7 @@
 package watchcache
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"sync"
@@ -93,12 +94,14 @@ func (c *Cache) Index(selector *Selector) {
 	}
 	a, share := s.mostSelective(selector)
 	left := int(share * float64(keys))
-	if left > candidates/2 {
+	// An index that would have to give way at once is not worth building.
+	if left > candidates/2 || !c.accounts.indexes.MayGrow(indexBytes(s.entries.Len())) {
 		return
 	}
 	if x, displaced, ok := c.indexer.beginBuild(c, a, candidates-left, now); ok {
 		defer c.indexer.endBuild()
 		c.build(x, s, displaced)
+		c.settle()
 	}
 }
 
@@ -219,13 +222,29 @@ func (c *Cache) build(x index, s *Snapshot, displaced attribute) {
 func (c *Cache) dropIdleIndexes(now time.Time) int {
 	idle, left := c.indexer.idle(c.Snapshot().indexes, now)
 	if len(idle) > 0 {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.draft.indexes = slices.DeleteFunc(c.draft.indexes, func(x index) bool { return slices.Contains(idle, x.attribute) })
-		latest := c.Snapshot()
-		c.publish(c.draft.fork(), latest.revision, latest.position)
+		c.dropIndexes(idle...)
 	}
 	return left
+}
+
+func (c *Cache) dropIndexes(attributes ...attribute) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.draft.indexes = slices.DeleteFunc(c.draft.indexes, func(x index) bool { return slices.Contains(attributes, x.attribute) })
+	latest := c.Snapshot()
+	c.publish(c.draft.fork(), latest.revision, latest.position)
+}
+
+// leastWantedFirst returns the attributes of the indexes that selectors caused.
+func (r *indexer) leastWantedFirst(indexes []index) (attributes []attribute) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	indexes, now := slices.DeleteFunc(slices.Clone(indexes), index.declared), time.Now()
+	slices.SortFunc(indexes, func(a, b index) int { return cmp.Compare(a.demand.asOf(now), b.demand.asOf(now)) })
+	for _, x := range indexes {
+		attributes = append(attributes, x.attribute)
+	}
+	return attributes
 }
 
 func (r *indexer) idle(indexes []index, now time.Time) (idle []attribute, others int) {

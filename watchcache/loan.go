@@ -30,6 +30,9 @@ func (c *Cache) borrow(entries []*Entry, keep bool) Loan {
 	var missing []*form
 	for i, e := range entries {
 		f := e.claim(decodedForm)
+		if f == nil {
+			f = &form{lease: lease{origin: e.origin}, entry: e}
+		}
 		f.borrowers.Add(1)
 		if !f.reused.Load() {
 			missing = append(missing, f)

@@ -15,6 +15,8 @@ import (
 type eventObject struct {
 	entry    *Entry
 	previous *Entry
+	// voided is the watcher's, or nil. See Watcher.empty.
+	voided *atomic.Bool
 	// spare is a copy unpacked ahead of time, for whoever needs one first.
 	spare atomic.Pointer[runtime.Object]
 	// own backs the metadata methods that the entry cannot answer.
@@ -35,6 +37,9 @@ var (
 
 // CacheEncode implements runtime.CacheableObject.
 func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
+	if o.voided != nil && o.voided.Load() {
+		return errTooSlow
+	}
 	if o.edited() {
 		return encode(o.GetObject(), w)
 	}
@@ -62,7 +67,7 @@ func (o *eventObject) Previous() runtime.Object {
 
 // DeepCopyObject implements runtime.Object.
 func (o *eventObject) DeepCopyObject() runtime.Object {
-	clone := &eventObject{entry: o.entry, previous: o.previous}
+	clone := &eventObject{entry: o.entry, previous: o.previous, voided: o.voided}
 	if o.edited() {
 		clone.own.Store(&ownCopy{object: o.GetObject(), edited: true})
 	}

@@ -146,6 +146,6 @@ func (c *Cache) Backfill(changes []Change, floor, upTo int64) {
 	}
 	c.footprint.backfill(events)
 	c.history.prepend(events, floor, upTo)
-	c.history.shrink(c.dispatcher.position.Load())
+	c.settle()
 	c.activity.signal()
 }

@@ -4,11 +4,11 @@ import stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 // Stats describes a cache at one moment.
 type Stats struct {
-	Revision, HistoryFloor                             int64
-	Entries, Unreadable, Indexes, HistoryEvents        int
-	Starting, Live, Lagging                            int // watchers
-	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes int64
-	SharedBytes                                        int64
+	Revision, HistoryFloor                                int64
+	Entries, Unreadable, Indexes, HistoryEvents           int
+	Starting, Live, Lagging                               int // watchers
+	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes    int64
+	SharedBytes, IndexBytes, SnapshotBytes, IncomingBytes int64
 }
 
 // Stats returns the cache's present figures.
@@ -25,10 +25,13 @@ func (c *Cache) Stats() Stats {
 		Live:          watchers[live] + watchers[selfServed],
 		Lagging:       watchers[lagging],
 		EntryBytes:    c.liveBytes(),
-		HistoryBytes:  history.bytes,
+		HistoryBytes:  c.history.account.Bytes(),
 		DecodedBytes:  c.origin.decodedBytes.Load(),
 		FrameBytes:    c.origin.frameBytes.Load(),
 		SharedBytes:   c.origin.sharedBytes.Load(),
+		IndexBytes:    c.accounts.indexes.Bytes(),
+		SnapshotBytes: c.accounts.snapshots.Bytes(),
+		IncomingBytes: c.accounts.incoming.Bytes(),
 	}
 }
 
@@ -43,6 +46,9 @@ func (c *Cache) report(was, is Stats) {
 	m.DecodedBytes.Add(float64(is.DecodedBytes - was.DecodedBytes))
 	m.FrameBytes.Add(float64(is.FrameBytes - was.FrameBytes))
 	m.SharedBytes.Add(float64(is.SharedBytes - was.SharedBytes))
+	m.IndexBytes.Add(float64(is.IndexBytes - was.IndexBytes))
+	m.SnapshotBytes.Add(float64(is.SnapshotBytes - was.SnapshotBytes))
+	m.IncomingBytes.Add(float64(is.IncomingBytes - was.IncomingBytes))
 	m.Unreadable.Add(float64(is.Unreadable - was.Unreadable))
 	m.Starting.Add(float64(is.Starting - was.Starting))
 	m.Live.Add(float64(is.Live - was.Live))

@@ -1,6 +1,9 @@
 package watchcache
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 const (
 	// maxTick is the time between two rounds of upkeep in a cache that is busy.
@@ -23,9 +26,9 @@ func (a activity) signal() {
 
 // outlook is what a round of upkeep leaves for later ones.
 type outlook struct {
-	// behind is set if some watcher is starting or lagging, or had no room for its bookmark.
+	// behind is set if some watcher is starting or lagging, has much to read, or had no room for its bookmark.
 	behind bool
-	// aging is set if the cache holds history, kept snapshots or indexes that may be dropped.
+	// aging is set if the cache holds history, forms, kept snapshots or indexes that may be dropped.
 	aging bool
 	// untilBookmark is the time until the next one is due, or zero if none is.
 	untilBookmark time.Duration
@@ -78,7 +81,7 @@ func (c *Cache) keepUp() {
 		stats, next := c.round(now)
 		c.report(reported, stats)
 		reported, woken, due = stats, c.activity, time.Time{}
-		if pause := next.pause(tick, min(maxRest, c.config.HistoryWindow)); pause > 0 {
+		if pause := next.pause(tick, min(maxRest, c.config.HistoryWindow, c.origin.idle/4)); pause > 0 {
 			due = now.Add(pause)
 			timer.Reset(pause)
 		}
@@ -87,16 +90,24 @@ func (c *Cache) keepUp() {
 
 func (c *Cache) round(now time.Time) (Stats, outlook) {
 	var next outlook
-	due, overdue := c.dispatcher.tick(now, c.Snapshot())
+	due, overdue := c.dispatcher.sendBookmarks(now, c.Snapshot())
 	if !due.IsZero() {
 		next.untilBookmark = due.Sub(now)
 	}
 	c.announceBookmark(now, due)
+	c.history.expire(now, c.dispatcher.firstStarting())
+	c.origin.sweep()
+	// What refers to the events that history has let go follows them.
+	start := c.history.extent().start
+	c.dispatcher.endPassed(start)
+	backlogs := c.dispatcher.backlogs.review(now, start)
 	kept, indexes := c.dropKept(now), c.dropIdleIndexes(now)
 	repacking := c.considerRepacking(now)
+	c.shrinkSnapshots(math.MaxInt64)
+	c.settle()
 	stats := c.Stats()
-	next.behind = overdue || stats.Starting+stats.Lagging > 0
-	next.aging = stats.HistoryEvents+kept+indexes > 0 || repacking
+	next.behind = overdue || stats.Starting+stats.Lagging+backlogs > 0
+	next.aging = stats.HistoryEvents+kept+indexes > 0 || c.origin.account.Bytes()+stats.IncomingBytes > 0 || repacking
 	return stats, next
 }
 

@@ -91,9 +91,17 @@ type Watcher struct {
 	// event sent, and serving tells the watcher's goroutine that the state is selfServed.
 	revisionEnd int64
 	serving     bool
+	backlog     backlog
+	// voided is set while no event may be encoded: see empty. Events point to it, so it is apart.
+	voided *atomic.Bool
+
+	// holdsSnapshot is set until the initial events are out. ownBytes is the size of those that the cache lacks.
+	holdsSnapshot atomic.Bool
+	ownBytes      int64
 
 	// These are guarded by dispatcher.mu.
 	state        watcherState
+	withdrawn    bool
 	interrupt    context.CancelCauseFunc // of the goroutine, while there is one
 	group        *group
 	indexInGroup int
@@ -119,6 +127,7 @@ func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, erro
 	}
 	w := &Watcher{dispatcher: d, selector: selector, client: quota.ClientOf(ctx), result: make(chan watch.Event, buffer), revisionEnd: math.MinInt64}
 	w.ctx, w.cancel = context.WithCancel(ctx)
+	w.voided, w.ownBytes = new(atomic.Bool), c.Snapshot().adopt(request.Entries)
 	s, nextBookmark, err := c.admit(w, request, selector.identity())
 	if errors.Is(err, errCoversUnreadable) {
 		err = c.config.ReadError(Failures(s.Unreadable(selector, "")))
@@ -178,6 +187,7 @@ func (c *Cache) admit(w *Watcher, request WatchRequest, identity string) (s *Sna
 		d.bookmarks.Add(w, now, deadline)
 		nextBookmark = d.bookmarks.Next(now)
 	}
+	w.holdsSnapshot.Store(first.initial != nil)
 	d.leaveBehind(w, starting, position, first)
 	return s, nextBookmark, nil
 }

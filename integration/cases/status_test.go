@@ -15,7 +15,9 @@ import (
 func (r replica) status() cacher.ResourceStatus { return r.cacher.Status().Resources[0] }
 
 // budgeted is the memory that the budget bounds.
-func budgeted(m cacher.MemoryStatus) int64 { return m.History + m.Decoded + m.Frames }
+func budgeted(m cacher.MemoryStatus) int64 {
+	return m.History + m.Decoded + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
+}
 
 func awaitWatchers(t *testing.T, r replica, want int) {
 	t.Helper()

@@ -1,10 +1,10 @@
 package settings
 
 import (
-	"fmt"
 	"math"
-	"os"
 	"runtime/debug"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 const (
@@ -13,12 +13,18 @@ const (
 )
 
 func defaultMemoryBudget() int64 {
-	available := min(
-		readLimit("/sys/fs/cgroup/memory.max", "%d", 1),
-		readLimit("/sys/fs/cgroup/memory/memory.limit_in_bytes", "%d", 1),
-		readLimit("/proc/meminfo", "MemTotal: %d kB", 1<<10),
-	)
-	return budgetFor(debug.SetMemoryLimit(-1), available)
+	return budgetFor(debug.SetMemoryLimit(-1), lowestLimit(memlimit.FromCgroup, memlimit.FromSystem))
+}
+
+// lowestLimit passes over the sources that fail, as one does that has no limit.
+func lowestLimit(sources ...memlimit.Provider) int64 {
+	lowest := uint64(math.MaxInt64)
+	for _, source := range sources {
+		if limit, err := source(); err == nil {
+			lowest = min(lowest, limit)
+		}
+	}
+	return int64(lowest)
 }
 
 // budgetFor takes math.MaxInt64 for "no limit". Without GOMEMLIMIT the heap grows to twice
@@ -29,17 +35,4 @@ func budgetFor(goMemLimit, available int64) int64 {
 		budget = goMemLimit / 4
 	}
 	return min(max(budget, minDefaultBudget), maxDefaultBudget)
-}
-
-// readLimit returns math.MaxInt64 when the file is missing or states no number.
-func readLimit(path, format string, unit int64) int64 {
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return math.MaxInt64
-	}
-	var n int64
-	if _, err := fmt.Sscanf(string(text), format, &n); err != nil {
-		return math.MaxInt64
-	}
-	return n * unit
 }

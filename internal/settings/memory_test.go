@@ -2,9 +2,9 @@ package settings
 
 import (
 	"math"
-	"os"
-	"path/filepath"
 	"testing"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 func TestDefaultBudget(t *testing.T) {
@@ -22,14 +22,12 @@ func TestDefaultBudget(t *testing.T) {
 	}
 }
 
-func TestReadLimit(t *testing.T) {
-	path := filepath.Join(t.TempDir(), "limit")
-	for text, want := range map[string]int64{"MemTotal:       2048 kB\nMemFree: 1 kB\n": 2 << 20, "max\n": math.MaxInt64} {
-		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		if got := readLimit(path, "MemTotal: %d kB", 1<<10); got != want {
-			t.Errorf("%q: got %d, want %d", text, got, want)
-		}
+func TestTheLowestLimitCounts(t *testing.T) {
+	none := func() (uint64, error) { return 0, memlimit.ErrNoLimit }
+	if got := lowestLimit(memlimit.Limit(8), none, memlimit.Limit(4), memlimit.Limit(math.MaxUint64)); got != 4 {
+		t.Errorf("got %d", got)
+	}
+	if got := lowestLimit(none); got != math.MaxInt64 {
+		t.Errorf("without any limit, got %d", got)
 	}
 }

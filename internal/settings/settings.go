@@ -26,6 +26,9 @@ type Settings struct {
 	AuditInterval     time.Duration
 	SharedBytes       bool
 
+	// DefaultBudget equals MemoryBudget unless an option has chosen that.
+	DefaultBudget int64
+
 	// HistoryWindow and HistoryMaxEvents, unless zero, replace the storage configuration's
 	// values, free of its lower bounds.
 	HistoryWindow    time.Duration
@@ -54,8 +57,10 @@ type Settings struct {
 
 // Default returns the settings in force when no option is given.
 func Default() Settings {
+	budget := defaultMemoryBudget()
 	return Settings{
-		MemoryBudget:      defaultMemoryBudget(),
+		MemoryBudget:      budget,
+		DefaultBudget:     budget,
 		MaxWatchers:       100_000,
 		MaxFallbackScans:  4,
 		BackfillRevisions: 65_536,

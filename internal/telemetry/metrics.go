@@ -13,7 +13,7 @@ import (
 const namespace = "crowsnest"
 
 var (
-	memoryBytes       = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames or shared.", "kind")
+	memoryBytes       = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames, shared, indexes, snapshots or incoming.", "kind")
 	watchers          = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
 	unreadable        = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
 	ready             = gauge("ready", "Caches of the resource that are filled and serving.")
@@ -31,7 +31,7 @@ var (
 	// BudgetBytes is the sum of the memory budgets in use.
 	BudgetBytes = metrics.NewGauge(&metrics.GaugeOpts{
 		Namespace: namespace, Name: "memory_budget_bytes", StabilityLevel: metrics.ALPHA,
-		Help: "The limit on history, decoded objects, frames and shared bytes together.",
+		Help: "The limit on all kinds of memory_bytes but entries, together.",
 	})
 
 	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready, reduced}
@@ -85,11 +85,11 @@ var users = struct {
 type Resource struct {
 	schema.GroupResource
 
-	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes metrics.GaugeMetric
-	SharedBytes                                        metrics.GaugeMetric
-	Starting, Live, Lagging, Unreadable, Ready         metrics.GaugeMetric
-	DecodedHits, DecodedMisses, FrameHits, FrameMisses metrics.CounterMetric
-	FallbackScans                                      metrics.CounterMetric
+	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes    metrics.GaugeMetric
+	SharedBytes, IndexBytes, SnapshotBytes, IncomingBytes metrics.GaugeMetric
+	Starting, Live, Lagging, Unreadable, Ready            metrics.GaugeMetric
+	DecodedHits, DecodedMisses, FrameHits, FrameMisses    metrics.CounterMetric
+	FallbackScans                                         metrics.CounterMetric
 
 	// These are the stock cacher's series.
 	Received, Dispatched, InitialEvents, Terminated metrics.CounterMetric
@@ -116,6 +116,9 @@ func Acquire(gr schema.GroupResource) *Resource {
 		DecodedBytes:  memoryBytes.WithLabelValues(g, r, "decoded"),
 		FrameBytes:    memoryBytes.WithLabelValues(g, r, "frames"),
 		SharedBytes:   memoryBytes.WithLabelValues(g, r, "shared"),
+		IndexBytes:    memoryBytes.WithLabelValues(g, r, "indexes"),
+		SnapshotBytes: memoryBytes.WithLabelValues(g, r, "snapshots"),
+		IncomingBytes: memoryBytes.WithLabelValues(g, r, "incoming"),
 		Starting:      watchers.WithLabelValues(g, r, "starting"),
 		Live:          watchers.WithLabelValues(g, r, "live"),
 		Lagging:       watchers.WithLabelValues(g, r, "lagging"),

@@ -1,0 +1,149 @@
+package watchcache
+
+import (
+	"math"
+	"slices"
+	"sync/atomic"
+	"time"
+)
+
+// The events in a watcher's channel keep their entries alive. While history has the same events,
+// that costs nothing more. Once it has let them go, a client that has stopped reading would hold
+// memory outside the budget. So its watch ends with 410, as a lagging one's does, and the events
+// are withdrawn: taken out of the channel again.
+
+const (
+	// lightBacklog is what a channel may hold without being looked after: about what its socket does.
+	lightBacklog = 128 << 10
+	// Events are withdrawn from a client that has read none for stalledAfter, or that is still
+	// reading them tricklingAfter its watch has ended.
+	stalledAfter   = time.Second
+	tricklingAfter = 10 * time.Second
+)
+
+// backlog is what may be in one watcher's channel.
+type backlog struct {
+	// These belong to the sender. They count from when the channel was last empty. No event in it
+	// is from before oldest, which follows mark at the distance of the channel's capacity.
+	bytes, events int64
+	oldest, mark  int64
+
+	// from is oldest while the backlog is heavy, and sent counts the events since it first was.
+	from, sent atomic.Int64
+	// listed is set while the watcher is on its way to upkeep's list, or on it.
+	listed atomic.Bool
+	next   *Watcher
+}
+
+// noteSent follows each send of an entry. queued is how many events were in the channel before.
+func (w *Watcher) noteSent(queued int, bytes, position int64) {
+	b := &w.backlog
+	switch {
+	case queued == 0:
+		if b.bytes > lightBacklog {
+			b.from.Store(math.MaxInt64)
+		}
+		b.bytes, b.events, b.oldest, b.mark = 0, 0, position, position
+	case b.events%int64(cap(w.result)) == 0:
+		b.oldest, b.mark = b.mark, position
+	}
+	b.events++
+	if b.bytes += bytes; b.bytes > lightBacklog {
+		b.from.Store(b.oldest)
+		b.sent.Add(1)
+		if !b.listed.Load() && b.listed.CompareAndSwap(false, true) {
+			w.dispatcher.backlogs.add(w)
+		}
+	}
+}
+
+// backlogs is the watchers whose channels may hold much. Senders add to it without a lock, and
+// upkeep alone reviews it.
+type backlogs struct {
+	added   atomic.Pointer[Watcher] // linked by backlog.next
+	watched []watchedBacklog
+}
+
+type watchedBacklog struct {
+	*Watcher
+	// read changes when the client reads, which it last did at readAt.
+	read            int64
+	readAt, endedAt time.Time
+}
+
+func (b *backlogs) add(w *Watcher) {
+	for w.backlog.next = b.added.Load(); !b.added.CompareAndSwap(w.backlog.next, w); {
+		w.backlog.next = b.added.Load()
+	}
+	w.dispatcher.activity.signal()
+}
+
+// review withdraws what history, which now begins at start, has passed. It returns how many
+// backlogs need another look.
+func (b *backlogs) review(now time.Time, start int64) int {
+	for w := b.added.Swap(nil); w != nil; {
+		b.watched = append(b.watched, watchedBacklog{Watcher: w, readAt: now, read: w.backlog.sent.Load() - int64(len(w.result))})
+		w, w.backlog.next = w.backlog.next, nil
+	}
+	for i := range b.watched {
+		if w := &b.watched[i]; !w.review(now, start) {
+			w.Watcher = nil
+		}
+	}
+	if b.watched = slices.DeleteFunc(b.watched, func(w watchedBacklog) bool { return w.Watcher == nil }); len(b.watched) == 0 {
+		b.watched = nil
+	}
+	return len(b.watched)
+}
+
+func (w *watchedBacklog) review(now time.Time, start int64) (again bool) {
+	heavy := func() bool { return len(w.result) > 0 && w.backlog.from.Load() != math.MaxInt64 }
+	if w.ctx.Err() != nil {
+		return false
+	}
+	if !heavy() {
+		// A sender that still saw the flag has put its event in the channel by now.
+		w.backlog.listed.Store(false)
+		return heavy() && w.backlog.listed.CompareAndSwap(false, true)
+	}
+	if read := w.backlog.sent.Load() - int64(len(w.result)); read != w.read {
+		w.read, w.readAt = read, now
+	}
+	if w.backlog.from.Load() >= start {
+		return true
+	}
+	d := w.dispatcher
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if w.state != ended || w.endedAt.IsZero() {
+		w.endedAt = now
+	}
+	if now.Sub(w.readAt) < stalledAfter && now.Sub(w.endedAt) < tricklingAfter {
+		return true
+	}
+	w.withdrawn = true
+	if w.state == live {
+		d.leaveBehind(w.Watcher, lagging, d.position.Load(), nil)
+	}
+	if w.interrupt != nil {
+		w.interrupt(errTooSlow)
+	}
+	return false
+}
+
+// empty takes the events out of the channel. Only its sender may call it.
+//
+// A client that wakes up at this very moment can receive an event from behind one that was taken.
+// Were it to send that on and then lose its connection, its peer would resume beyond a gap. So no
+// event of the watch can be encoded meanwhile, nor afterwards if the client did get one.
+func (w *Watcher) empty() {
+	w.voided.Store(true)
+	for left := len(w.result); left > 0; left-- {
+		select {
+		case <-w.result:
+		default:
+			return
+		}
+	}
+	w.voided.Store(false)
+}

@@ -1,0 +1,186 @@
+package watchcache
+
+import (
+	"encoding/base64"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	goruntime "runtime"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+	"weak"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// noisy returns a thing of about size bytes that no packing can shrink.
+func noisy(path string, size int) *thing {
+	noise := make([]byte, size*3/4)
+	for i := range noise {
+		noise[i] = byte(rand.Uint32())
+	}
+	o := newThing(path, "n=noisy")
+	o.Annotations = map[string]string{"noise": base64.StdEncoding.EncodeToString(noise)}
+	return o
+}
+
+func withBudget(limit int64) Config {
+	config := testConfig()
+	config.Budget = NewBudget(limit, 30*time.Second)
+	return config
+}
+
+// alive counts the entries that anything still refers to.
+func alive(entries []weak.Pointer[Entry]) int {
+	goruntime.GC()
+	return len(slices.DeleteFunc(slices.Clone(entries), func(e weak.Pointer[Entry]) bool { return e.Value() == nil }))
+}
+
+// rewrite writes one noisy thing n times, calls after each time, and returns the versions.
+func (f *fixture) rewrite(n, size int, after func()) (versions []weak.Pointer[Entry]) {
+	for range n {
+		o := noisy("ns/noisy", size)
+		f.put(o)
+		versions = append(versions, weak.Make(f.Snapshot().Get(keyOf(o))))
+		after()
+	}
+	return versions
+}
+
+func TestNothingKeepsAnEntryThatHistoryHasLetGo(t *testing.T) {
+	for name, client := range map[string]func(*fixture) (afterEachWrite func()){
+		"frames": func(f *fixture) func() { return func() { (&encoder{}).send(f.t, "metadata", f.all()) } },
+		"lists":  func(f *fixture) func() { return func() { f.Borrow(f.all()).Return() } },
+		"pages":  func(f *fixture) func() { return func() { f.Keep(f.Snapshot()) } },
+		"stalled watches": func(f *fixture) func() {
+			return func() { f.watch(WatchRequest{After: f.Snapshot().revision}) }
+		},
+		"stalled watch-lists": func(f *fixture) func() { return func() { f.watch(WatchRequest{Initial: true}) } },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f := start(t, withBudget(2<<20), 0)
+				versions := f.rewrite(200, 256<<10, client(f))
+				time.Sleep(3 * maxTick)
+				synctest.Wait()
+				if got, events := alive(versions), f.Stats().HistoryEvents; got > events+1 || events > 12 {
+					t.Errorf("%d versions are alive, with %d events in history", got, events)
+				}
+			})
+		})
+	}
+}
+
+func TestEventsAreWithdrawnOnlyFromAStalledClientThatHistoryHasPassed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(2<<20), 0)
+		paused, stalled := f.watch(WatchRequest{After: 1}), f.watch(WatchRequest{After: 1})
+		f.rewrite(4, 128<<10, func() {})
+		time.Sleep(time.Minute)
+		if got := drain(paused); len(got) != 4 {
+			t.Fatalf("within history, a paused client got %q", got)
+		}
+		taken := (<-stalled.ResultChan()).Object.(runtime.CacheableObject)
+		f.rewrite(30, 128<<10, func() { drain(paused) })
+		time.Sleep(3 * maxTick)
+		expect(t, drain(stalled), "ERROR 410", "closed")
+		expect(t, drain(paused))
+		if err := taken.CacheEncode("json", (&encoder{}).encode, io.Discard); err != nil {
+			t.Errorf("an event from before the withdrawal: %v", err)
+		}
+		// This is what is left if the client takes an event in the middle of the withdrawal.
+		stalled.voided.Store(true)
+		if taken.CacheEncode("json", (&encoder{}).encode, io.Discard) == nil {
+			t.Error("an event that may follow a gap was encoded")
+		}
+	})
+}
+
+func TestAnIdleCacheGivesWayToABusyOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := withBudget(8 << 20)
+		config.HistoryMinEvents = 100
+		for range 100 {
+			start(t, config, 0).churn(1)
+		}
+		idle, busy := start(t, config, 0), start(t, config, 0)
+		idle.rewrite(100, 128<<10, func() {})
+		busy.rewrite(1000, 4<<10, func() {})
+		if i, b := idle.Stats(), busy.Stats(); b.HistoryEvents < 600 || i.HistoryBytes > 5<<20 || config.Budget.ledger.Used() > 8<<20 {
+			t.Errorf("idle: %+v\nbusy: %+v", i, b)
+		}
+	})
+}
+
+func TestAPromptWatcherGetsARevisionLargerThanTheBudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(1<<20), 0)
+		var things []*thing
+		for i := range 1000 {
+			things = append(things, noisy(fmt.Sprint("ns/", i), 4<<10))
+		}
+		f.put(things...)
+		time.Sleep(bulkPause + maxRest)
+		w := f.watch(WatchRequest{After: 2})
+		var deletions []Change
+		for _, e := range f.all() {
+			deletions = append(deletions, Change{Key: e.key, Revision: 3})
+		}
+		f.apply(3, deletions...)
+		f.churn(1)
+		if got := drain(w); len(got) != 1001 {
+			t.Errorf("%d events, ending in %q", len(got), lastOf(got, 2))
+		}
+		time.Sleep(bulkPause + maxRest)
+		if used := f.config.Budget.ledger.Used(); used > 1<<20 {
+			t.Errorf("%d bytes are held afterwards", used)
+		}
+	})
+}
+
+func TestIndexesAndOldSnapshotsGiveWay(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const things = 2000
+		config := withBudget(indexBytes(things) * 3 / 2)
+		f := start(t, config, things)
+		f.Index(selectorOf(t, prefix, "n=1"))
+		if got := f.Stats(); got.Indexes != 1 || got.IndexBytes != indexBytes(things) {
+			t.Fatalf("with room: %+v", got)
+		}
+		for range maxKept {
+			f.Keep(f.Snapshot())
+			f.churn(20)
+		}
+		time.Sleep(2 * maxTick)
+		if got := f.Stats(); got.SnapshotBytes == 0 || got.Indexes+int(got.IndexBytes) > 0 || config.Budget.ledger.Used() > config.Budget.ledger.Limit() {
+			t.Errorf("without: %+v", got)
+		}
+		if f.Index(selectorOf(t, prefix, "n=1")); f.Stats().Indexes > 0 {
+			t.Error("an index was built that does not fit")
+		}
+	})
+}
+
+func TestWhatOldSnapshotsCost(t *testing.T) {
+	pins := []pin{{position: 100}, {position: 90}, {position: 90, own: 5}, {position: 0}}
+	for target, want := range map[int64][2]int64{0: {1, 0}, 104: {2, 100}, 105: {3, 105}, 1000: {4, 605}} {
+		if n, cost := affordable(pins, 100, 10, 500, target); [2]int64{int64(n), cost} != want {
+			t.Errorf("within %d: %d pins for %d bytes, want %v", target, n, cost, want)
+		}
+	}
+}
+
+func TestAnObjectThatHardlyPacksIsHeldOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		for i := range 100 {
+			f.put(noisy(fmt.Sprint("ns/", i), 10<<10))
+		}
+		f.Borrow(f.all()).Return()
+		if got := f.Stats(); got.DecodedBytes > got.EntryBytes/10 {
+			t.Errorf("after a list: %+v", got)
+		}
+	})
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -64,6 +65,12 @@ func WithSharedBytes(on bool) Option {
 	return func(s *settings.Settings) { s.SharedBytes = on }
 }
 
+// WithPacking(false) holds objects as they were decoded, in about as much memory as the stock cacher
+// takes. It is the way out if packing is ever suspected of a fault. The default is true.
+func WithPacking(on bool) Option {
+	return func(s *settings.Settings) { s.Unpacked = !on }
+}
+
 // Options are the same settings as command-line flags. Each field is described at its Option.
 type Options struct {
 	// MemoryBudget of zero means the default.
@@ -73,6 +80,8 @@ type Options struct {
 	BackfillRevisions int64
 	AuditInterval     time.Duration
 	SharedBytes       bool
+	// Unpacked is WithPacking(false).
+	Unpacked bool
 }
 
 // NewOptions returns the defaults.
@@ -88,6 +97,7 @@ const (
 	backfillRevisionsFlag = "crowsnest-backfill-revisions"
 	auditIntervalFlag     = "crowsnest-audit-interval"
 	sharedBytesFlag       = "crowsnest-shared-bytes"
+	packingFlag           = "crowsnest-packing"
 )
 
 // AddFlags adds the --crowsnest-* flags.
@@ -99,6 +109,21 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. 0 turns this off.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
 	fs.BoolVar(&o.SharedBytes, sharedBytesFlag, o.SharedBytes, "Serve lists and initial events from bytes that all clients share. If false, each response is encoded anew.")
+	fs.VarPF((*negatedFlag)(&o.Unpacked), packingFlag, "", "Hold objects in packed form. If false, they take about as much memory as in the stock cacher.").NoOptDefVal = "true"
+}
+
+// negatedFlag is a boolean flag whose variable holds the opposite.
+type negatedFlag bool
+
+func (f *negatedFlag) Type() string   { return "bool" }
+func (f *negatedFlag) String() string { return strconv.FormatBool(!bool(*f)) }
+
+func (f *negatedFlag) Set(text string) error {
+	on, err := strconv.ParseBool(text)
+	if err == nil {
+		*f = negatedFlag(!on)
+	}
+	return err
 }
 
 // Validate returns an error, naming the flag, for each bad value.
@@ -122,6 +147,7 @@ func (o *Options) Option() Option {
 		s.MaxWatchers, s.MaxFallbackScans = fields.MaxWatchers, fields.MaxFallbackScans
 		s.BackfillRevisions, s.AuditInterval = fields.BackfillRevisions, fields.AuditInterval
 		s.SharedBytes = fields.SharedBytes
+		s.Unpacked = fields.Unpacked
 	}
 }
 

@@ -41,3 +41,20 @@ func TestABadFlagNamesItself(t *testing.T) {
 		}
 	}
 }
+
+func TestPackingIsOnUnlessTurnedOff(t *testing.T) {
+	for name, c := range map[string]struct {
+		option Option
+		on     bool
+	}{
+		"no flag":         {parseFlags(t).Option(), true},
+		"bare flag":       {parseFlags(t, "--crowsnest-packing").Option(), true},
+		"hand-built":      {(&Options{MaxWatchers: 1}).Option(), true},
+		"flag is false":   {parseFlags(t, "--crowsnest-packing=false").Option(), false},
+		"option is false": {WithPacking(false), false},
+	} {
+		if on := !newCacher([]Option{c.option}).settings.Unpacked; on != c.on {
+			t.Errorf("%s: packing is %v", name, on)
+		}
+	}
+}

@@ -80,6 +80,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			Prefix:           strings.TrimSuffix(r.Prefix, "/") + "/",
 			NewFunc:          r.New,
 			GetAttrs:         r.GetAttrs,
+			Unpacked:         c.settings.Unpacked,
 			ReadError:        etcd.ReadError,
 			Budget:           c.budget.Budget,
 			HistoryWindow:    cmp.Or(c.settings.HistoryWindow, config.EventsHistoryWindow, storagebackend.DefaultEventsHistoryWindow),

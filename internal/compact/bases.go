@@ -11,7 +11,7 @@ const (
 	minBase, maxBase = 64, 128 << 10
 	// maxOffers bounds the bases that new objects choose from, and maxWishes the objects that are
 	// remembered for the sake of new bases. Both are searched from end to end.
-	maxOffers, maxWishes = 256, 256
+	maxOffers, maxWishes = 256, 128
 
 	// chanceLikeness is what the nearest of many unrelated sketches reaches.
 	chanceLikeness = 10
@@ -83,7 +83,8 @@ func (b *bases) note(identity string, s *sketch, likeness, cost, price int) bool
 	case best.owner != owner:
 		best.owner = owner
 		best.saving += int32(cost * (nearer - likeness) / (sketchCells - likeness))
-		if int(best.saving) >= price-cost {
+		// The object itself is then free, but that must not let chance make a base of a random one.
+		if int(best.saving) >= max(price-cost, price/2) {
 			*best = wish{}
 			return true
 		}

@@ -5,16 +5,32 @@
 // included, and never leaves the process. It therefore has no version, and the
 // decoder trusts it.
 //
-// # Format
+// # Images
 //
 // A plan, compiled once per type, lists the type's fields with nested structs
 // flattened. A value is written as its non-zero fields, each preceded by its
-// distance from the one before. All numbers are varints. The tree of an
-// unstructured object describes itself with a tag per value.
+// distance from the one before. All numbers are varints, and maps are sorted.
+// The tree of an unstructured object describes itself with a tag per value.
+// The result is the object's image.
 //
-// A string is either a literal, which the rebuilt object points into, or an
-// index into a table of the strings that the objects of one resource share.
-// Large payloads are compressed when that pays.
+// # Differences
+//
+// An image is stored as a patch from an earlier version of the object, as a
+// delta from a base, which is the image of a sibling, or by itself. The parent
+// of a patch is never a patch and a base has no parent, so a read takes at most
+// three steps. It expands the image into scratch space and decodes that. The
+// strings of the result point into the base or the delta wherever they lie
+// there in one piece, so unpacked siblings share most of their text.
+//
+// Follow an object through packer.go, encode.go, bases.go and delta.go, and
+// back through expand.go and decode.go.
+//
+// # Counting
+//
+// The collector frees a [Packed]; [Packer.Hold] and [Packer.Release] only count.
+// They tell what a set of objects takes, with each shared part counted once,
+// and which bases have few users left. [Survivors], [Repack] and [Replace] free
+// those.
 //
 // # Exactness
 //
@@ -25,6 +41,9 @@
 // holds a func, a channel, a complex number, an interface with anything but a
 // JSON value, an unexported pointer (its identity may matter), a time zone other
 // than UTC and Local, or a cycle.
+//
+// A [Packer] unpacks and compares a sample of its objects. After a mismatch it
+// keeps all further objects as they are.
 //
 // # Use of unsafe
 //

@@ -108,7 +108,7 @@ func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
 		cost += v.parent.ownSize()
 	}
 	p.mu.Lock()
-	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), len(e.buf)+packedSize+kinSize)
+	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), AllocSize(len(e.buf))+packedSize+kinSize)
 	p.mu.Unlock()
 	if !due {
 		return v

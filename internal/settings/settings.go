@@ -25,6 +25,7 @@ type Settings struct {
 	BackfillRevisions int64
 	AuditInterval     time.Duration
 	SharedBytes       bool
+	Unpacked          bool
 
 	// DefaultBudget equals MemoryBudget unless an option has chosen that.
 	DefaultBudget int64

@@ -7,7 +7,6 @@ import (
 	"iter"
 	"math"
 	"slices"
-	"sync/atomic"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
@@ -80,38 +79,6 @@ func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
 		return errIncomplete
 	}
 	return err
-}
-
-func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sender InitialSender) error {
-	d := w.dispatcher
-	if sender != nil {
-		sent, err := sender(ctx, entries, func(event watch.Event) error { return w.send(ctx, event) })
-		d.metrics.InitialEvents.Add(float64(sent))
-		return err
-	}
-	sent, peers := 0, new(atomic.Int32)
-	defer func() {
-		peers.Add(-1)
-		d.metrics.InitialEvents.Add(float64(sent))
-	}()
-	for e := range entries {
-		if current := d.initializing.Load(); current != peers {
-			peers = current
-			peers.Add(1)
-		}
-		obj, queued := &eventObject{entry: e, voided: w.voided}, len(w.result)
-		// A lone client would otherwise unpack and encode on one core. Among several, all but one
-		// find the frame made, and their copies would be wasted.
-		if e.forms.Load() == nil && peers.Load() == 1 {
-			obj.spare.Store(new(e.Object()))
-		}
-		if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}); err != nil {
-			return err
-		}
-		w.noteSent(queued, e.size(), w.position.Load())
-		sent++
-	}
-	return nil
 }
 
 // catchUp returns nil once the watcher is at the position until, or has rejoined.

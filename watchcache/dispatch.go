@@ -30,9 +30,6 @@ type dispatcher struct {
 	// position is the first event not yet dispatched. It is always at the start of a revision,
 	// and changes only under mu.
 	position atomic.Int64
-	// initializing counts the watchers that are being sent their initial events. Each tick starts
-	// a new count, which leaves out those that are stuck.
-	initializing atomic.Pointer[atomic.Int32]
 
 	backlogs backlogs
 
@@ -59,7 +56,6 @@ func newDispatcher(config Config, declared []attribute, history *history, metric
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 	}
-	d.initializing.Store(new(atomic.Int32))
 	return d
 }
 
@@ -155,7 +151,6 @@ func (d *dispatcher) sendBookmarks(now time.Time, latest *Snapshot) (next time.T
 	if d.position.Load() >= latest.position {
 		d.revision = max(d.revision, latest.revision)
 	}
-	d.initializing.Store(new(atomic.Int32))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
 		sent := w.upToDate() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
 		overdue = overdue || !sent

@@ -172,18 +172,3 @@ func TestAConsumerCannotChangeWhatOthersSee(t *testing.T) {
 			"ns/renamed@2 {n=getter}", "ns/0000@2 {n=new}", "renamed", "0000", "was ns/0000@1 {n=0}")
 	})
 }
-
-func TestOnlyALoneColdClientHasObjectsPreparedAhead(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		f := start(t, testConfig(), 2*broadBuffer)
-		for i, w := range []*Watcher{f.watch(WatchRequest{Initial: true}), f.watch(WatchRequest{Initial: true})} {
-			if prepared := (<-w.ResultChan()).Object.(*eventObject).spare.Load() != nil; prepared != (i == 0) {
-				t.Errorf("client %d: prepared is %t", i, prepared)
-			}
-		}
-		time.Sleep(2 * maxTick)
-		if (<-f.watch(WatchRequest{Initial: true}).ResultChan()).Object.(*eventObject).spare.Load() == nil {
-			t.Error("clients that are stuck still count as company")
-		}
-	})
-}

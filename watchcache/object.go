@@ -8,6 +8,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/crowsnest/crowsnest/internal/ready"
 )
 
 // eventObject is the object in an ADDED, MODIFIED or DELETED event. Each delivery has its own,
@@ -17,8 +19,9 @@ type eventObject struct {
 	previous *Entry
 	// voided is the watcher's, or nil. See Watcher.empty.
 	voided *atomic.Bool
-	// spare is a copy unpacked ahead of time, for whoever needs one first.
-	spare atomic.Pointer[runtime.Object]
+	// group has the frames of an initial event, at the entry's place in it.
+	group *ready.Group
+	place int
 	// own backs the metadata methods that the entry cannot answer.
 	own atomic.Pointer[ownCopy]
 }
@@ -43,6 +46,9 @@ func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Obj
 	if o.edited() {
 		return encode(o.GetObject(), w)
 	}
+	if o.group != nil && !isTable(id) {
+		return o.group.CacheEncode(o.place, id, encode, w)
+	}
 	return o.entry.writeFrame(id, func(w io.Writer) error { return encode(o.GetObject(), w) }, w)
 }
 
@@ -50,9 +56,6 @@ func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Obj
 func (o *eventObject) GetObject() runtime.Object {
 	if o.edited() {
 		return o.own.Load().object.DeepCopyObject()
-	}
-	if spare := o.spare.Swap(nil); spare != nil {
-		return *spare
 	}
 	return o.entry.Object()
 }

@@ -14,9 +14,16 @@ import (
 // entries they stand for. It runs on the watcher's goroutine, and must return when ctx ends.
 type InitialSender func(ctx context.Context, entries iter.Seq[*Entry], send func(watch.Event) error) (int, error)
 
-// Shareable returns the entry as the owner of the shared bytes that cacher.Install serves. It is
-// of no use outside this module. The entry must be readable.
-func (e *Entry) Shareable() ready.Object { return (*shareable)(e) }
+// Shareables yields readable entries as the owners of shared bytes. It is of no use outside this module.
+func Shareables(entries iter.Seq[*Entry]) iter.Seq[ready.Object] {
+	return func(yield func(ready.Object) bool) {
+		for e := range entries {
+			if !yield((*shareable)(e)) {
+				return
+			}
+		}
+	}
+}
 
 type shareable Entry
 

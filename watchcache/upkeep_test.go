@@ -69,10 +69,10 @@ func TestAnIdleCacheDoesNoUpkeep(t *testing.T) {
 		if stats := f.Stats(); stats.HistoryEvents != 0 || stats.DecodedBytes != 0 {
 			t.Fatalf("it went to sleep too soon: %+v", stats)
 		}
-		// Each round replaces this count.
-		before := f.dispatcher.initializing.Load()
+		// Each round moves this clock.
+		before := f.origin.clock.Load()
 		time.Sleep(time.Hour)
-		if f.dispatcher.initializing.Load() != before {
+		if f.origin.clock.Load() != before {
 			t.Error("there was a round of upkeep")
 		}
 	})

@@ -49,7 +49,7 @@ func TestRebuildingObjectsCallsNoTransformerOrCodec(t *testing.T) {
 		}
 
 		testenv.Eventually(t, func() error {
-			if memory := replica.Status().Memory; memory.Decoded+memory.Frames > 0 {
+			if memory := replica.Status().Memory; memory.Decoded+memory.Frames+memory.Shared > 0 {
 				return fmt.Errorf("idle forms are still kept: %+v", memory)
 			}
 			return nil

@@ -253,9 +253,10 @@ func (s *crateServer) testDroppedForms(t *testing.T) {
 		}
 		return texts
 	}
+	lasting := s.cache.Status().Memory.Shared
 	want := read()
 	testenv.Eventually(t, func() error {
-		if memory := s.cache.Status().Memory; memory.Decoded+memory.Frames > 0 {
+		if memory := s.cache.Status().Memory; memory.Decoded+memory.Frames > 0 || memory.Shared > lasting {
 			return fmt.Errorf("forms are still held: %+v", memory)
 		}
 		return nil

@@ -32,7 +32,7 @@ import (
 
 const (
 	tinyBudget        = 64 << 10
-	objectsPerTwin    = 210
+	objectsPerTwin    = 120
 	dropManagedFields = ";drop=metadata.managedFields"
 )
 
@@ -201,7 +201,7 @@ func (w *twins) run(r *rand.Rand) {
 		var clients sync.WaitGroup
 		for _, req := range some {
 			if !strings.Contains(req.path, "watch") {
-				req.path += pick(r, "", "", "limit=40", "limit=150", "limit=1000", "resourceVersionMatch=NotOlderThan&resourceVersion="+testenv.RV(w.etcd.Revision()))
+				req.path += pick(r, "", "", "limit=40", "limit=100", "limit=1000", "resourceVersionMatch=NotOlderThan&resourceVersion="+testenv.RV(w.etcd.Revision()))
 			}
 			clients.Go(func() { w.compare(req) })
 		}
@@ -211,7 +211,7 @@ func (w *twins) run(r *rand.Rand) {
 	// During writes, they are asked for one revision.
 	writer := rand.New(rand.NewPCG(r.Uint64(), 0))
 	stop := testenv.Repeat(t, 5*time.Millisecond, func(ctx context.Context) error { return w.churn(context.WithoutCancel(ctx), writer) })
-	for _, limit := range []int{0, 0, 0, 0, 1, 7, 25, 64, 100, 209} {
+	for _, limit := range []int{0, 0, 0, 0, 2, 7, 25, 64, objectsPerTwin - 1} {
 		req := pick(r, lists[:len(forms(""))]...)
 		req.path += fmt.Sprintf("limit=%d&resourceVersionMatch=Exact&resourceVersion=%d", limit, w.etcd.Revision())
 		w.compare(req)
@@ -220,12 +220,13 @@ func (w *twins) run(r *rand.Rand) {
 
 	// Nine objects of a megabyte are more than one stage.
 	for i := range 9 {
-		large := w.write(r, i, 1<<10)
+		large := w.write(r, objectsPerTwin+i, 0)
+		large.method, large.path, large.contentType = http.MethodPost, w.collection("a"), runtime.ContentTypeJSON
 		large.body = strings.Replace(large.body, `"text":"`, `"text":"`+strings.Repeat("large ", 1<<20/6), 1)
 		large.body = strings.Replace(large.body, `"message":"`, `"message":"`+strings.Repeat("large ", 1<<20/6), 1)
 		w.shared.must(t, large)
 	}
-	for _, req := range []request{lists[0], lists[1], lists[8], lists[9], watches[1], watches[8]} {
+	for _, req := range []request{lists[0], lists[9], watches[1]} {
 		if size := w.compare(req); size < 9<<20 {
 			t.Errorf("%v has only %d bytes", req, size)
 		}

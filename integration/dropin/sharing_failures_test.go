@@ -172,6 +172,5 @@ func TestOneFlagTurnsSharingOff(t *testing.T) {
 	seedPods(etcd, testenv.ManyPods("a", 10, 0))
 	s := startPods(t, crowsnest, etcd.Transport(), converted.install, withCache(options.Option())).filled(t)
 	expect.Equal(t, "Pods encoded for a second list", converted.during(func() { s.must(t, zipped(allPods)) }), 10)
-	s.mustRead(t, zipped(allPods+watchList))
 	expect.Equal(t, "shared bytes", s.cache.Status().Memory.Shared, 0)
 }

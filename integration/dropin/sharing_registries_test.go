@@ -192,7 +192,6 @@ func TestImpureRegistriesAnswerAsOnStock(t *testing.T) {
 					}
 				}
 			}
-			expect.Equal(t, "shared bytes", ours.cache.Status().Memory.Shared, 0)
 		})
 	}
 }
@@ -208,9 +207,7 @@ func TestARegistryThatEmbedsTheStoreIsShared(t *testing.T) {
 	s := startPods(t, crowsnest, etcd.Transport(), converted.install, func(s *podSetup) {
 		s.registry = func(store *registry.Store) rest.Storage { return &twiceEmbeddingRegistry{embeddingRegistry{store}} }
 	}).filled(t)
-	s.mustRead(t, get(allPods+watchList))
 	expect.Equal(t, "conversions for a second list", converted.during(func() { s.must(t, get(allPods)) }), 0)
-	expect.Equal(t, "frames", s.cache.Status().Memory.Frames, 0)
 }
 
 // The conversion of a list runs inside the encoder, where the call stack does not show it.

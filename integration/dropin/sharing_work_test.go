@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/url"
 	"runtime"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -85,8 +86,10 @@ func TestSharedBytesOfDeadObjectsAreFreed(t *testing.T) {
 		s.FormIdle, s.HistoryMaxEvents, s.HistoryMinEvents = 10*time.Millisecond, 1, 1
 	})).filled(t)
 	const size = 100_000
-	for range 30 {
-		seedPods(etcd, noisyPods(1, size))
+	for range 15 {
+		pods := noisyPods(1, size)
+		pods[0].Status.Reason = strings.Repeat("compressible", size/4) // or it would not be kept
+		seedPods(etcd, pods)
 		s.must(t, get(allPods))
 	}
 	testenv.Eventually(t, func() error {

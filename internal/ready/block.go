@@ -7,6 +7,9 @@ import (
 	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
+// blockRatio is the least by which a block must shrink to be kept. It is more than a pack's, as it costs less to make again.
+const blockRatio = 3
+
 // part is a run with its bytes: a block, or else the items.
 type part struct {
 	run
@@ -48,7 +51,7 @@ func (s *Sender) makeBlocks(ctx context.Context, parts []part) error {
 		if err := s.deflate(p); err != nil {
 			return err
 		}
-		c.keep(p.block, p.block.Memory()+refOverhead, p.objects[0])
+		c.fill(p.block, p.block.Memory()+refOverhead, p.block.Size()/blockRatio, p.objects[0])
 		return nil
 	})
 	if err != nil {

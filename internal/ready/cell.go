@@ -1,6 +1,7 @@
 package ready
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"sync/atomic"
@@ -10,8 +11,10 @@ import (
 	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
-// cellOverhead is roughly what a cell and its lease cost, and refOverhead what each ref to it does.
 const (
+	// allowance lets a cell keep its first object, which has no neighbour to be compressed against.
+	allowance = 2 << 10
+	// cellOverhead is roughly what a cell and its lease cost, and refOverhead what each ref to it does.
 	cellOverhead = 400
 	refOverhead  = 24
 )
@@ -25,8 +28,8 @@ type Shelf struct {
 // label tells apart the cells of a row.
 type label struct {
 	form unique.Handle[string]
-	// casual is set for the block of a run that is peculiar to one selection. Those have a place
-	// of their own, so that no selector can push out the blocks that everyone uses.
+	// casual cells are evicted when idle: the packs of groups, and the blocks of runs that are peculiar
+	// to one selection. They have a place of their own, so no selector can push out what everyone uses.
 	casual bool
 }
 
@@ -40,17 +43,27 @@ type cell[T any] struct {
 	// digest names the members of a block.
 	digest  [sha256.Size]byte
 	settled chan struct{}
-	lease   Lease // set before settled is closed
-	value   atomic.Pointer[T]
+	// Before settled is closed, either lent is set, or lease and kept are, or none.
+	lent  weak.Pointer[T]
+	lease Lease
+	kept  atomic.Pointer[T]
 }
 
 func newCell[T any](l label) *cell[T] { return &cell[T]{label: l, settled: make(chan struct{})} }
 
-// keep gives an unsettled cell its value, at the expense of the owner's budget.
-func (c *cell[T]) keep(value *T, size int, owner Object) {
-	c.value.Store(value)
-	c.lease = owner.Charge(tenant[T]{weak.Make(c)}, cellOverhead+size, !c.label.casual)
+// fill gives an unsettled cell its value, at the expense of the owner's budget. A value that takes much
+// more memory than it is worth would be another copy of its objects, as a Secret's would in each form. That
+// is only lent: it lasts for as long as some sender holds it.
+func (c *cell[T]) fill(value *T, memory, worth int, owner Object) {
+	if memory > worth+allowance {
+		c.lent = weak.Make(value)
+		return
+	}
+	c.kept.Store(value)
+	c.lease = owner.Charge(tenant[T]{weak.Make(c)}, cellOverhead+memory, !c.label.casual)
 }
+
+func (c *cell[T]) value() *T { return cmp.Or(c.kept.Load(), c.lent.Value()) }
 
 func (c *cell[T]) settle() { close(c.settled) }
 
@@ -63,15 +76,15 @@ func (c *cell[T]) isSettled() bool {
 	}
 }
 
-func (c *cell[T]) dead() bool { return c.isSettled() && c.value.Load() == nil }
+func (c *cell[T]) dead() bool { return c.isSettled() && c.value() == nil }
 
 // load returns the value, or nil if it is not there now.
 func (c *cell[T]) load() *T {
 	if !c.isSettled() {
 		return nil
 	}
-	value := c.value.Load()
-	if value != nil {
+	value := c.value()
+	if value != nil && c.lease != nil {
 		c.lease.Touch()
 	}
 	return value
@@ -94,7 +107,7 @@ func (t tenant[T]) Gone() bool { return t.cell.Value() == nil }
 
 func (t tenant[T]) Evict() {
 	if c := t.cell.Value(); c != nil {
-		c.value.Store(nil)
+		c.kept.Store(nil)
 	}
 }
 

@@ -13,6 +13,7 @@
 //
 // A [Sender] works through a sequence one [Stage] at a time: it first makes what is missing, and then
 // writes. So nobody waits for another's socket, and a client that stops reading holds one stage.
+// A [Group] has packs alone, for consumers that take one object at a time.
 package ready
 
 import (

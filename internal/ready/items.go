@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/runtime"
 )
@@ -59,7 +60,7 @@ func (s *Sender) loadItems(ctx context.Context, parts []part) error {
 
 func inBatches(wants []*want, do func(batch []*want) error) error {
 	var batches [][]*want
-	for batch := range groups(wants, weighWant, batchWeight, math.MaxInt) {
+	for batch := range groups(slices.Values(wants), weighWant, batchWeight, math.MaxInt) {
 		batches = append(batches, batch)
 	}
 	return spread(len(batches), func(i int) error { return do(batches[i]) })
@@ -70,7 +71,7 @@ func inBatches(wants []*want, do func(batch []*want) error) error {
 func (s *Sender) encodeShared(batch []*want) error {
 	var cells []*cell[pack]
 	var claimed [][]*want
-	for group := range groups(batch, weighWant, runWeight, packLen) {
+	for group := range groups(slices.Values(batch), weighWant, runWeight, packLen) {
 		c := newCell[pack](s.label)
 		defer c.settle()
 		var mine []*want
@@ -85,14 +86,14 @@ func (s *Sender) encodeShared(batch []*want) error {
 	}
 	packs, err := s.makePacks(claimed)
 	for i, p := range packs {
-		cells[i].keep(p, p.memory(), claimed[i][0].object)
+		cells[i].fill(p, p.memory(), p.size()/packRatio, claimed[i][0].object)
 	}
 	return err
 }
 
 func (s *Sender) encodePrivate(batch []*want) error {
 	var all [][]*want
-	for group := range groups(batch, weighWant, runWeight, packLen) {
+	for group := range groups(slices.Values(batch), weighWant, runWeight, packLen) {
 		all = append(all, group)
 	}
 	_, err := s.makePacks(all)

@@ -8,8 +8,12 @@ import (
 	"github.com/klauspost/compress/s2"
 )
 
-// packLen bounds the objects of a pack, and with that the dead ones that a survivor holds on to.
-const packLen = 32
+const (
+	// packLen bounds the objects of a pack, and with that the dead ones that a survivor holds on to.
+	packLen = 32
+	// packRatio is the least by which a pack must shrink to be kept.
+	packRatio = 2
+)
 
 // pack is the bytes of a few objects in one form. The first is compressed by itself, and is the
 // dictionary of the others, which as its neighbours tend to resemble it. It never changes.
@@ -50,6 +54,14 @@ func dictionary(item []byte) *s2.Dict {
 }
 
 func (p *pack) memory() int { return cap(p.data) + len(p.spans)*(8+refOverhead) }
+
+// size is the length of all the items.
+func (p *pack) size() (n int) {
+	for _, s := range p.spans {
+		n += int(s.size)
+	}
+	return n
+}
 
 func (p *pack) compressed(index int) []byte {
 	if index == 0 {

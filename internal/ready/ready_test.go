@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	goruntime "runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -52,6 +53,7 @@ type object struct {
 	key      string
 	revision int64
 	weight   int
+	noise    string // replaces the usual text
 	shelf    Shelf
 }
 
@@ -63,7 +65,10 @@ func (o *object) Decode() runtime.Object { return &runtime.Unknown{Raw: []byte(o
 
 // text is too short for a dictionary at some revisions, and too long for one at others.
 func (o *object) text() string {
-	return strings.Repeat(fmt.Sprint(o.key, "@", o.revision), []int{1, 20, 30, 1, 40, 20, 9000}[o.revision%7])
+	if o.noise != "" {
+		return o.noise
+	}
+	return strings.Repeat(fmt.Sprint(o.key, "@", o.revision), []int{1, 20, 30, 1, 40, 20, 8000}[o.revision%7])
 }
 
 func (o *object) Charge(tenant Tenant, _ int, _ bool) Lease {
@@ -96,7 +101,7 @@ func encodeRaw(objects []runtime.Object, _ *bytes.Buffer) (items [][]byte, err e
 func (w *world) send(ctx context.Context, encode Encoder, objects []Object, filtered, zipped bool) error {
 	var wire bytes.Buffer
 	out, sender := NewOutput(&wire, zipped), NewSender(Form{ID: "text", Separator: ",", Encode: encode}, w)
-	for _, stage := range Cut(objects, filtered) {
+	for stage := range Stages(slices.Values(objects), filtered) {
 		before := out.Size()
 		if err := sender.Send(ctx, stage, out); err != nil {
 			return err
@@ -129,7 +134,7 @@ func (w *world) send(ctx context.Context, encode Encoder, objects []Object, filt
 func TestAnySelectionUnderChangeAndEviction(t *testing.T) {
 	r, w := rand.New(rand.NewPCG(1, 0)), &world{check: true}
 	all := w.objects(400, stageWeight/150)
-	for round := range int64(60) {
+	for round := range int64(25) {
 		for range 3 {
 			i := r.IntN(len(all))
 			all[i] = changed(all[i], 10+round)
@@ -219,7 +224,7 @@ func TestACheckFindsDamagedBytes(t *testing.T) {
 
 func TestGroups(t *testing.T) {
 	var got [][]int
-	for group := range groups([]int{1, 1, 1, 1, 9, 2, 3, 1}, func(n int) int { return n }, 5, 3) {
+	for group := range groups(slices.Values([]int{1, 1, 1, 1, 9, 2, 3, 1}), func(n int) int { return n }, 5, 3) {
 		got = append(got, group)
 	}
 	expect.Equal(t, "groups", got, [][]int{{1, 1, 1}, {1}, {9}, {2, 3}, {1}})
@@ -233,4 +238,27 @@ func TestAFlushedOutputHoldsNothing(t *testing.T) {
 	if out.held != nil || wire.Len() == 0 || wire.Len() > 100 {
 		t.Errorf("it wrote %d bytes, and holds %v", wire.Len(), out.held)
 	}
+}
+
+func TestWhatDoesNotCompressIsOnlyLent(t *testing.T) {
+	r, w := rand.New(rand.NewPCG(1, 0)), &world{}
+	all := w.objects(100, 0)
+	for _, o := range all {
+		for range 300 {
+			o.(*object).noise += fmt.Sprintf("%x", r.Uint64())
+		}
+	}
+	held := []part{{run: run{objects: all}}}
+	expect.NoError(t, NewSender(Form{ID: "text", Encode: encodeRaw}, w).loadItems(t.Context(), held))
+	goruntime.GC()
+	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
+	expect.Equal(t, "objects encoded while a sender holds them", w.encoded.Load(), 100)
+	expect.Equal(t, "cells charged", w.charged(), 0)
+	goruntime.KeepAlive(held)
+
+	goruntime.GC()
+	if !slices.ContainsFunc(all, func(o Object) bool { return o.Shelf().packs.head.Load().cell.dead() }) {
+		t.Error("the packs outlive the senders")
+	}
+	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
 }

@@ -69,60 +69,70 @@ func (s Stage) Objects() iter.Seq[Object] {
 	}
 }
 
-// Cut makes stages of objects in key order. filtered says that there may be others between them.
-func Cut(objects []Object, filtered bool) []Stage {
-	hashes := make([]uint64, len(objects))
-	for i, o := range objects {
-		hashes[i] = maphash.String(seed, o.Key())
-	}
-	var runs []run
-	for from, to := range stretches(hashes) {
-		casual := filtered || from == 0 || to == len(objects)
-		for part, weight := range groups(objects[from:to], weigh, runWeight, math.MaxInt) {
-			runs = append(runs, run{objects: slices.Clone(part), weight: weight, casual: casual})
-		}
-	}
-	var stages []Stage
-	for part := range groups(runs, func(r run) int { return r.weight }, stageWeight, math.MaxInt) {
-		stages = append(stages, Stage{runs: slices.Clone(part)})
-	}
-	return stages
-}
-
-// stretches yields the bounds of consecutive parts of hashes. One starts at each hash that is the
-// least within reach on both sides, so pages and namespaces agree on all but their first and last.
-func stretches(hashes []uint64) iter.Seq2[int, int] {
-	return func(yield func(from, to int) bool) {
-		from := 0
-		for i := reach; i < len(hashes)-reach; i++ {
-			if slices.ContainsFunc(hashes[i-reach:i+reach+1], func(h uint64) bool { return h < hashes[i] }) {
-				continue
-			}
-			if !yield(from, i) {
+// Stages yields consecutive stages of objects that come in key order. filtered says that there may
+// be others between them.
+func Stages(objects iter.Seq[Object], filtered bool) iter.Seq[Stage] {
+	return func(yield func(Stage) bool) {
+		for some := range groups(runs(objects, filtered), func(r run) int { return r.weight }, stageWeight, math.MaxInt) {
+			if !yield(Stage{runs: some}) {
 				return
 			}
-			from = i
 		}
-		yield(from, len(hashes))
+	}
+}
+
+// runs starts one at each object whose hash is the least within reach on both sides, so pages and
+// namespaces agree on all but their first and last. A stretch that is too heavy makes several.
+func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
+	return func(yield func(run) bool) {
+		emit := func(stretch []Object, casual bool) bool {
+			for part, weight := range groups(slices.Values(stretch), weigh, runWeight, math.MaxInt) {
+				if !yield(run{objects: part, weight: weight, casual: casual}) {
+					return false
+				}
+			}
+			return true
+		}
+		var (
+			pending []Object
+			hashes  [2*reach + 1]uint64 // of the latest objects, as a ring
+		)
+		seen, first := 0, true
+		for o := range objects {
+			pending, hashes[seen%len(hashes)] = append(pending, o), maphash.String(seed, o.Key())
+			if seen++; seen < len(hashes) || hashes[(seen-1-reach)%len(hashes)] != slices.Min(hashes[:]) {
+				continue
+			}
+			end := len(pending) - 1 - reach
+			if !emit(pending[:end], filtered || first) {
+				return
+			}
+			pending, first = slices.Delete(pending, 0, end), false
+		}
+		emit(pending, true)
 	}
 }
 
 // groups yields consecutive parts of all, with their weights. Each is as long as the bounds allow, and not empty.
-func groups[T any](all []T, weigh func(T) int, maxWeight, maxLen int) iter.Seq2[[]T, int] {
+func groups[T any](all iter.Seq[T], weigh func(T) int, maxWeight, maxLen int) iter.Seq2[[]T, int] {
 	return func(yield func([]T, int) bool) {
-		for rest := all; len(rest) > 0; {
-			n, weight := 1, weigh(rest[0])
-			for ; n < min(len(rest), maxLen); n++ {
-				next := weigh(rest[n])
-				if weight+next > maxWeight {
-					break
+		var group []T
+		total := 0
+		for next := range all {
+			weight := weigh(next)
+			if len(group) == maxLen || len(group) > 0 && total+weight > maxWeight {
+				if !yield(group, total) {
+					return
 				}
-				weight += next
+				group, total = nil, 0
 			}
-			if !yield(rest[:n], weight) {
-				return
+			if group == nil {
+				group = make([]T, 0, packLen)
 			}
-			rest = rest[n:]
+			group, total = append(group, next), total+weight
+		}
+		if len(group) > 0 {
+			yield(group, total)
 		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net/http"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/features"
@@ -40,14 +41,10 @@ func (r *Resource) TakeList(ctx context.Context, list List) bool {
 	if x == nil {
 		return false
 	}
-	objects := make([]ready.Object, len(list.Entries))
-	for i, e := range list.Entries {
-		objects[i] = e.Shareable()
-	}
 	x.list.taken = &takenList{
 		x:           x,
 		resource:    r,
-		stages:      ready.Cut(objects, list.Filtered),
+		stages:      slices.Collect(ready.Stages(watchcache.Shareables(slices.Values(list.Entries)), list.Filtered)),
 		finish:      list.Finish,
 		acceptsGzip: x.takeOverGzip(features.APIResponseCompression),
 	}

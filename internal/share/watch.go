@@ -1,13 +1,11 @@
 package share
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
 	"iter"
 	"net/http"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -34,26 +32,22 @@ func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) watc
 	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && x.takeOverGzip(features.WatchListCompression)
 	filtered := !opts.Predicate.Empty()
 	return func(ctx context.Context, entries iter.Seq[*watchcache.Entry], send func(watch.Event) error) (sent int, err error) {
-		var objects []ready.Object
-		for e := range entries {
-			objects = append(objects, e.Shareable())
-		}
-		stages := ready.Cut(objects, filtered)
-		for i := range stages {
-			b := &bundle{x: x, resource: r, stage: stages[i], written: make(chan struct{})}
-			stages[i] = ready.Stage{}
-			if err := send(watch.Event{Type: watch.Added, Object: b}); err != nil {
-				return sent, err
-			}
+		var written chan struct{} // of the last bundle
+		for stage := range ready.Stages(watchcache.Shareables(entries), filtered) {
 			// The channel would take every bundle at once. The watch would then count as started,
 			// and give up its seats in priority and fairness before the work was done.
-			if sent += b.stage.Len(); i < len(stages)-1 {
+			if written != nil {
 				select {
-				case <-b.written:
+				case <-written:
 				case <-ctx.Done():
 					return sent, context.Cause(ctx)
 				}
 			}
+			written = make(chan struct{})
+			if err := send(watch.Event{Type: watch.Added, Object: &bundle{x: x, resource: r, stage: stage, written: written}}); err != nil {
+				return sent, err
+			}
+			sent += stage.Len()
 		}
 		return sent, nil
 	}
@@ -80,8 +74,8 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 	ctx, info := b.x.req.Context(), b.x.info
 	var err error
 	if frame, known := framings[b.x.w.Header().Get("Content-Type")]; known {
-		events := &eventEncoder{encodeEvent: encode, frame: frame}
-		err = b.send(ctx, ready.Form{ID: string(id), Encode: events.encode})
+		framed := func(obj runtime.Object, w io.Writer) error { return encode(obj, frame.NewFrameWriter(w)) }
+		err = b.send(ctx, ready.Form{ID: "framed " + string(id), Encode: ready.EncodeEach(framed)})
 	} else {
 		// A server with serializers of its own can choose otherwise than was foreseen.
 		err = b.encodeEach(encode, framer)
@@ -119,32 +113,4 @@ func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer
 var framings = map[string]runtime.Framer{
 	runtime.ContentTypeJSON:                       json.Framer,
 	runtime.ContentTypeProtobuf + ";stream=watch": protobuf.LengthDelimitedFramer,
-}
-
-// eventEncoder makes framed events with the handler's encoder.
-type eventEncoder struct {
-	frame runtime.Framer
-
-	mu          sync.Mutex // guards the buffers inside encodeEvent
-	encodeEvent func(runtime.Object, io.Writer) error
-}
-
-// encode is a ready.Encoder.
-func (e *eventEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	framer := e.frame.NewFrameWriter(scratch)
-	lengths := make([]int, len(objects))
-	for i, obj := range objects {
-		before := scratch.Len()
-		if err := e.encodeEvent(obj, framer); err != nil {
-			return nil, err
-		}
-		lengths[i] = scratch.Len() - before
-	}
-	events := make([][]byte, len(objects))
-	for i, n := range lengths {
-		events[i] = scratch.Next(n)
-	}
-	return events, nil
 }

@@ -71,6 +71,7 @@ func (c *Cache) considerRepacking(now time.Time) bool {
 	if r.running.Load() {
 		return true
 	}
+	c.footprint.packer.DropUnused()
 	size, sparse := c.footprint.packer.Size()
 	floor := c.history.extent().floor
 	if sparse < max(minSparseBytes, size/sparseShare) || sparse == r.sparse && floor == r.floor {
@@ -102,23 +103,31 @@ func (c *Cache) repack(floor int64) {
 			return
 		default:
 		}
-		if compact.Repack(c.footprint.packer, group, floor) {
-			c.swap(group, floor)
+		if !compact.Repack(c.footprint.packer, group, floor) || !c.swap(group, floor) {
+			continue
+		}
+		for _, s := range group {
+			// A decoded object points into the old base.
+			if f, _ := s.Owner.find(decodedForm); f != nil {
+				f.Evict()
+			}
 		}
 	}
 }
 
-func (c *Cache) swap(group []compact.Survivor[*Entry], floor int64) {
+func (c *Cache) swap(group []compact.Survivor[*Entry], floor int64) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range group {
 		if c.Snapshot().Get(s.Owner.key) != s.Owner {
-			return
+			return false
 		}
 	}
-	if compact.Replace(c.footprint.packer, group, floor) {
-		for _, s := range group {
-			s.Owner.packed.Store(s.Repacked)
-		}
+	if !compact.Replace(c.footprint.packer, group, floor) {
+		return false
 	}
+	for _, s := range group {
+		s.Owner.packed.Store(s.Repacked)
+	}
+	return true
 }

@@ -1,6 +1,9 @@
 package compact
 
-import "sync/atomic"
+import (
+	"slices"
+	"sync/atomic"
+)
 
 // fewMembers is the most objects whose base may cost more than it saves them.
 const fewMembers = 3
@@ -46,6 +49,14 @@ func (p *Packer) Size() (size, sparse int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.held + p.bases.size(), p.sparse
+}
+
+// DropUnused forgets the bases that no held object uses, such as those of objects that were packed
+// for one request. An object that is held later still has its base, but gets no new siblings.
+func (p *Packer) DropUnused() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.bases.offers = slices.DeleteFunc(p.bases.offers, func(o offer) bool { return o.kin.base.holds.Load() == 0 })
 }
 
 func (p *Packer) hold(v *Packed) {

@@ -68,6 +68,7 @@ type rangeWatch struct {
 	// These belong to run.
 	after     int64
 	fragments bool
+	oldKine   bool // this stream's node is one, whatever the others are
 	stoodAt   time.Time
 }
 
@@ -150,7 +151,8 @@ func (w *rangeWatch) stream(ctx context.Context, resuming bool, deliver deliverF
 		case resp.Created:
 			dog.answered()
 			confirmed = true
-			w.cluster.versions.checkConfirmation(ctx, resp.Header)
+			w.oldKine = w.cluster.versions.checkConfirmation(ctx, resp.Header)
+			w.cluster.revisions.recent.Store(!w.oldKine)
 			w.progress.attach(stream, func() { dog.cancel(silentError(maxSilence)) })
 			if w.onOpen != nil {
 				err = w.onOpen(resuming)
@@ -214,7 +216,7 @@ func (w *rangeWatch) receive(resp *etcdserverpb.WatchResponse, revisions *assemb
 		if revision > w.after || revision >= w.line.highest.Load() {
 			w.progress.heard(true)
 		}
-		if periodic := resp.WatchId != clientv3.InvalidWatchID; revision >= w.after && caughtUp && w.cluster.versions.trusts(periodic) {
+		if periodic := resp.WatchId != clientv3.InvalidWatchID; revision >= w.after && caughtUp && !w.oldKine && w.cluster.versions.trusts(periodic) {
 			err = w.advance(nil, revision, deliver)
 		}
 	}

@@ -23,7 +23,7 @@ const (
 )
 
 // errInterrupted ends a read that cannot go on where it was. It must start over, in pages.
-var errInterrupted = errors.New("a range stream broke before it had named its revision")
+var errInterrupted = errors.New("a range stream did not name the revision of its keys")
 
 // keyRange is the etcd keys from start up to, but without, end. With no end it is start alone.
 type keyRange struct{ start, end string }
@@ -73,7 +73,7 @@ func (s *Store) read(ctx context.Context, client client, c *cursor, limit int64,
 		return s.readPages(ctx, client, c, 1, visit)
 	}
 	before := c.read
-	if !c.paged && s.canStream() {
+	if !c.paged && s.canStream() && (limit == 0 || c.revision != 0 || !s.cluster.revisions.anonymous.Load()) {
 		// An error of visit's can carry a gRPC status too, such as a KMS plugin's. It is not etcd's.
 		var refused bool
 		err := s.readStream(ctx, client, c, limit, func(kvs []*mvccpb.KeyValue) error {
@@ -81,7 +81,7 @@ func (s *Store) read(ctx context.Context, client client, c *cursor, limit int64,
 			refused = err != nil
 			return err
 		})
-		if err == nil || refused || ctx.Err() != nil || !pagesMayHelp(err) {
+		if err == nil || refused || ctx.Err() != nil || err == errInterrupted || !pagesMayHelp(err) {
 			return err
 		}
 		if codeOf(err) == codes.Unimplemented {
@@ -136,6 +136,11 @@ func (s *Store) readStream(ctx context.Context, client client, c *cursor, limit 
 			return err
 		}
 		dog.waiting()
+		if chunk.Header != nil && chunk.Header.ClusterId == 0 && limit > 0 && c.revision == 0 {
+			// This is kine. With a limit, its stream names the revision of a later read than that of the keys.
+			s.cluster.revisions.anonymous.Store(true)
+			return errInterrupted
+		}
 		if chunk.Header != nil {
 			complete, c.remaining = true, chunk.Count-(c.read-before)
 			if c.revision == 0 {

@@ -24,6 +24,8 @@ type revisionReader struct {
 	kv clientv3.KV
 	// anonymous is set once an answer has lacked a cluster ID, as kine's do.
 	anonymous atomic.Bool
+	// recent is set while the last confirmed watch has shown that this is no old kine.
+	recent atomic.Bool
 
 	mu        sync.Mutex // guards the fields below
 	sent      *revisionRead
@@ -104,9 +106,10 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	floor := line.highest.Load()
 	options := []clientv3.OpOption{clientv3.WithCountOnly()}
 	anonymous := r.anonymous.Load()
-	if anonymous {
+	if anonymous && !r.recent.Load() {
 		// Older kine answers for an absent key from a counter that lags, and for a range from its
 		// database. No name sorts before the exclamation mark, so the range is as good as empty.
+		// A recent kine is asked for the key, as that also makes it look for other nodes' writes.
 		options = append(options, clientv3.WithRange(key+"!"))
 	}
 	resp, err := r.kv.Get(ctx, key, options...)

@@ -67,10 +67,13 @@ func (v *versionCheck) trusts(periodic bool) bool {
 
 // checkConfirmation looks at the header with which a watch was confirmed. Every kine claims to be
 // a recent etcd, but those whose progress can overtake events leave the revision out there.
-func (v *versionCheck) checkConfirmation(ctx context.Context, header *etcdserverpb.ResponseHeader) {
-	if header.GetRevision() == 0 && !v.oldKine.Swap(true) {
+// So does a later one when its database fails, which is why the next confirmation can clear it.
+func (v *versionCheck) checkConfirmation(ctx context.Context, header *etcdserverpb.ResponseHeader) (oldKine bool) {
+	oldKine = header.GetRevision() == 0
+	if known := v.oldKine.Swap(oldKine); oldKine && !known {
 		logDistrust(ctx, errOldKine)
 	}
+	return oldKine
 }
 
 func logDistrust(ctx context.Context, cause error) {

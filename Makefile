@@ -13,6 +13,13 @@ bin/etcd-%:
 		go build -o ../etcd-$* go.etcd.io/etcd/server/v3
 	rm -r $@.build
 
+bin/kine-%:
+	mkdir -p $@.build
+	cd $@.build && echo 'module kine' > go.mod && \
+		go get github.com/k3s-io/kine@v$* && \
+		go build -o ../kine-$* github.com/k3s-io/kine
+	rm -r $@.build
+
 ## Run the example server on embedded etcd; pass flags as ARGS="--secure-port 9443".
 .PHONY: run
 run:
@@ -97,6 +104,27 @@ compat: bin/etcd-3.5.37 bin/etcd-3.6.18
 	CROWSNEST_TEST_ETCD="$$(command -v etcd)" go test -count=1 ./integration/conformance/oldetcd
 	CROWSNEST_TEST_ETCD="$(CURDIR)/bin/etcd-3.5.37" go test -count=1 ./integration/conformance
 	CROWSNEST_TEST_ETCD="$(CURDIR)/bin/etcd-3.6.18" go test -count=1 ./integration/conformance
+
+## Run the conformance tests, the restart cases and the guarantee checkers on kine; needs a C compiler.
+.PHONY: kine-test
+KINE_CASES = ^Test(Kine|RelistStorm|RecreatedStorage|Backfill|StaleClients|NoBackfill|StuckBackfill|EtcdRestart|ReplacedStorage)
+kine-test: export CROWSNEST_TEST_KINE = $(CURDIR)/bin/kine-0.17.8
+kine-test: bin/kine-0.17.8 bin/kine-0.16.4
+	go test -count=1 -p 1 -timeout 20m ./integration/conformance ./integration/robustness
+	go test -count=1 -run '$(KINE_CASES)' ./integration/cases
+	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.16.4" go test -count=1 -run '^TestKine' ./integration/cases
+
+## Fail if the exported API is incompatible with that of the last release.
+.PHONY: apidiff
+RELEASED = 03b813c
+APIDIFF = go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261117202309-7a49493bfd90
+apidiff:
+	rm -rf bin/released && mkdir -p bin/released
+	git archive $(RELEASED) | tar -x -C bin/released
+	cd bin/released && $(APIDIFF) -m -w ../released.api "$$(go list -m)"
+	rm -r bin/released
+	$(APIDIFF) -m -incompatible bin/released.api "$$(go list -m)" > bin/incompatible.txt
+	@! grep . bin/incompatible.txt
 
 ## Drive the example's live page in headless Chromium; needs chromium on PATH.
 .PHONY: browser-test

@@ -207,7 +207,7 @@ func TestMissingCertificateIsNamed(t *testing.T) {
 
 // etcdStreams reports whether the etcd under test has RangeStream.
 func etcdStreams(t *testing.T) bool {
-	return testenv.EtcdVersion(t).AtLeast(utilversion.MajorMinor(3, 7))
+	return testenv.OnKine() || testenv.EtcdVersion(t).AtLeast(utilversion.MajorMinor(3, 7))
 }
 
 func TestFillIsStreamedWhereEtcdCan(t *testing.T) {

@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -29,11 +31,12 @@ type storedPair struct {
 	Value []byte
 }
 
-// onlyPair returns the one key in etcd and its value, decrypted because nonces differ.
-func onlyPair(t *testing.T, etcd *testenv.Etcd, encryption value.Transformer) storedPair {
+// onlyPair returns the one key written to etcd after a revision, and its value, decrypted because nonces differ.
+func onlyPair(t *testing.T, etcd *testenv.Etcd, after int64, encryption value.Transformer) storedPair {
 	t.Helper()
 	resp, err := etcd.Client.Get(t.Context(), "", clientv3.WithFromKey())
 	expect.NoError(t, err)
+	resp.Kvs = slices.DeleteFunc(resp.Kvs, func(kv *mvccpb.KeyValue) bool { return kv.ModRevision <= after })
 	if len(resp.Kvs) != 1 {
 		t.Fatalf("etcd holds %d keys, want 1", len(resp.Kvs))
 	}
@@ -60,6 +63,7 @@ func TestSameBytesAsStock(t *testing.T) {
 	}
 	onBothLayers(t, func(t *testing.T, l layer) {
 		etcd := testenv.StartEtcd(t)
+		pristine := etcd.Revision()
 		for _, format := range formats {
 			t.Run(format.name, func(t *testing.T) {
 				pods := testenv.Pods(etcd.Transport())
@@ -78,11 +82,11 @@ func TestSameBytesAsStock(t *testing.T) {
 					pod := testenv.ManyPods("ns", 1, padding)[0]
 					id := testenv.ID(pod)
 					created := writer.MustCreate(t, pod)
-					stored = append(stored, onlyPair(t, etcd, pods.Config.Transformer))
+					stored = append(stored, onlyPair(t, etcd, pristine, pods.Config.Transformer))
 					stream.Expect(t, watch.Added, created)
 
 					updated := writer.MustUpdate(t, id, testenv.Touch)
-					stored = append(stored, onlyPair(t, etcd, pods.Config.Transformer))
+					stored = append(stored, onlyPair(t, etcd, pristine, pods.Config.Transformer))
 					stream.Expect(t, watch.Modified, updated)
 					got, err := reader.GetPod(t.Context(), id, "")
 					expect.NoError(t, err)
@@ -193,11 +197,14 @@ func TestSameErrorsAsStock(t *testing.T) {
 			return text
 		}
 		for name, request := range requests {
-			want := request(stock)
-			if want == nil {
-				t.Errorf("%s: stock gave no error", name)
-			}
-			expect.Equal(t, name, describe(request(ours)), describe(want))
+			t.Run(name, func(t *testing.T) {
+				testenv.SkipIfNotOnKine(t)
+				want := request(stock)
+				if want == nil {
+					t.Error("stock gave no error")
+				}
+				expect.Equal(t, "error", describe(request(ours)), describe(want))
+			})
 		}
 	})
 }

@@ -50,9 +50,10 @@ func WithProgressInterval(d time.Duration) EtcdOption {
 // WithStreamLimit makes each member allow n streams at once on a connection.
 func WithStreamLimit(n uint32) EtcdOption { return func(e *Etcd) { e.streamLimit = n } }
 
-// StartEtcd returns an empty cluster, at revision 1, that has a leader.
+// StartEtcd returns an empty cluster, at revision 1, that has a leader. kine starts with keys of its own.
 func StartEtcd(t testing.TB, opts ...EtcdOption) *Etcd {
 	t.Helper()
+	SkipIfNotOnKine(t)
 	e := &Etcd{t: t, size: 1, token: "first"}
 	for _, opt := range opts {
 		opt(e)

@@ -72,7 +72,13 @@ func (m *Member) launchExternal(binary string) {
 		args = append(args, "--client-cert-auth", "--trusted-ca-file="+e.certs.ca,
 			"--cert-file="+e.certs.server.cert, "--key-file="+e.certs.server.key)
 	}
+	m.run(binary, args)
+}
 
+// run starts the member as a child process.
+func (m *Member) run(binary string, args []string) {
+	e := m.cluster
+	e.t.Helper()
 	var output bytes.Buffer
 	cmd := exec.Command(binary, args...)
 	cmd.Stderr = &output

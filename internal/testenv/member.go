@@ -87,11 +87,14 @@ func (m *Member) launch() {
 	if m.stop != nil {
 		return
 	}
-	if binary := os.Getenv(etcdBinaryEnv); binary != "" {
-		m.launchExternal(binary)
-		return
+	switch {
+	case OnKine():
+		m.launchKine(os.Getenv(kineBinaryEnv))
+	case os.Getenv(etcdBinaryEnv) != "":
+		m.launchExternal(os.Getenv(etcdBinaryEnv))
+	default:
+		m.launchEmbedded()
 	}
-	m.launchEmbedded()
 }
 
 func (m *Member) launchEmbedded() {

@@ -107,7 +107,8 @@ func (e *Etcd) ExpectCurrent(t testing.TB, store *Store) {
 	expect.NoError(t, StateOf(store.MustList(t, Query{})).Equal(e.State(store.Resource, 0)))
 }
 
-// Seed writes Pods to etcd past any store and transformer, many to a revision, and returns the last revision.
+// Seed writes Pods to etcd past any store and transformer, and returns the last revision.
+// A revision has many of them, except on kine.
 func (e *Etcd) Seed(r *Resource, pods []*example.Pod, opts ...clientv3.OpOption) int64 {
 	e.t.Helper()
 	const maxOps, maxBytes = 100, 1 << 20
@@ -120,6 +121,14 @@ func (e *Etcd) Seed(r *Resource, pods []*example.Pod, opts ...clientv3.OpOption)
 		largest = max(largest, len(value))
 	}
 	var revision int64
+	if OnKine() {
+		for _, put := range puts {
+			var err error
+			revision, err = e.putOnKine(e.t.Context(), put)
+			expect.NoError(e.t, err)
+		}
+		return revision
+	}
 	for batch := range slices.Chunk(puts, max(1, min(maxOps, maxBytes/largest))) {
 		resp, err := e.Client.Txn(e.t.Context()).Then(batch...).Commit()
 		expect.NoError(e.t, err)
@@ -128,12 +137,24 @@ func (e *Etcd) Seed(r *Resource, pods []*example.Pod, opts ...clientv3.OpOption)
 	return revision
 }
 
-// Put writes a raw value and returns its revision.
+// Write writes a raw value and returns its revision.
+func (e *Etcd) Write(ctx context.Context, key, value string) (int64, error) {
+	if OnKine() {
+		return e.putOnKine(ctx, clientv3.OpPut(key, value))
+	}
+	resp, err := e.Client.Put(ctx, key, value)
+	if err != nil {
+		return 0, err
+	}
+	return resp.Header.Revision, nil
+}
+
+// Put is Write that fails the test on an error.
 func (e *Etcd) Put(key, value string) int64 {
 	e.t.Helper()
-	resp, err := e.Client.Put(e.t.Context(), key, value)
+	revision, err := e.Write(e.t.Context(), key, value)
 	expect.NoError(e.t, err)
-	return resp.Header.Revision
+	return revision
 }
 
 // WriteElsewhere adds n revisions that touch no resource, and returns the last.
@@ -145,11 +166,14 @@ func (e *Etcd) WriteElsewhere(n int) (revision int64) {
 	return revision
 }
 
+// CompactKey is where API servers announce compactions.
+const CompactKey = "compact_rev_key"
+
 // Compact drops the history before a revision and announces that, as an API server's compactor
 // does. The announcement takes one revision.
 func (e *Etcd) Compact(revision int64) {
 	e.t.Helper()
-	e.Put("compact_rev_key", RV(revision))
+	e.Put(CompactKey, RV(revision))
 	_, err := e.Client.Compact(e.t.Context(), revision)
 	expect.NoError(e.t, err)
 }

@@ -1,0 +1,186 @@
+package cases
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/apis/example"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
+)
+
+// These hold on etcd too, but it takes kine to fail them; "make kine-test" runs them on a supported
+// release and on an older one.
+
+func TestKineResumesFromBeforeTheFill(t *testing.T) {
+	const changes = 900
+	for name, busy := range map[string]bool{"busy": true, "quiet": false} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			seen, last := s.etcd.Revision(), int64(0)
+			for i := range changes {
+				last = s.etcd.Seed(s.pods, []*example.Pod{testenv.Pod(fmt.Sprint("ns/pod-", i%30))})
+			}
+			// So only progress can tell a backfill that it has read everything.
+			s.etcd.WriteElsewhere(1)
+			if busy {
+				defer testenv.Repeat(t, 0, func(ctx context.Context) error {
+					_, err := s.etcd.Write(ctx, "elsewhere", "")
+					return err
+				})()
+			}
+
+			r := s.open(patient)
+			stream := r.MustWatch(t, testenv.From(seen))
+			if testenv.OnOldKine(t) {
+				stream.ExpectError(t, http.StatusGone)
+			} else {
+				expect.NoError(t, expectEveryRevision(stream, seen+1, last))
+				stream.Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/live")))
+			}
+			expect.Equal(t, "log lines about a backfill that gave up", s.logged("history"), nil)
+		})
+	}
+}
+
+// An older kine answers for an absent key from a counter that concurrent writes leave behind.
+func TestKineWritersAreTakenForARestore(t *testing.T) {
+	const writers, writes = 8, 40
+	s := newScene(t)
+	r := s.open(quickHeartbeat)
+	first := s.etcd.Revision() + 1
+	stream := r.MustWatch(t, testenv.From(first-1))
+
+	group, ctx := errgroup.WithContext(t.Context())
+	group.Go(func() error { return expectEveryRevision(stream, first, first+writers*writes-1) })
+	for writer := range writers {
+		group.Go(func() error {
+			namespace := fmt.Sprint("writer-", writer)
+			for i, pod := range testenv.ManyPods(namespace, writes, 0) {
+				if _, err := r.CreatePod(ctx, pod); err != nil {
+					return err
+				}
+				list, err := r.ListPods(ctx, testenv.Query{Namespace: namespace})
+				if err != nil && !apierrors.IsTooManyRequests(err) {
+					return err
+				}
+				if err == nil && len(list.Items) != i+1 {
+					return fmt.Errorf("%s has made %d objects, and a consistent list shows %d", namespace, i+1, len(list.Items))
+				}
+			}
+			return nil
+		})
+	}
+	expect.NoError(t, group.Wait())
+	expect.Equal(t, "rebuilds", r.status().Rebuilds, 0)
+}
+
+// PostgreSQL refuses a NUL in text, and kine finds its stand-in for the compaction key only by name.
+func TestKineSingleKeyWatchesHaveNoRangeEnd(t *testing.T) {
+	s := newScene(t)
+	s.pods.Config.CompactionInterval = time.Hour
+	var watches atomic.Int32
+	s.proxy.InterceptWatches(func(_ context.Context, request *pb.WatchCreateRequest) error {
+		if watches.Add(1); len(request.RangeEnd) > 0 {
+			t.Errorf("the watch on %q has the range end %q", request.Key, request.RangeEnd)
+		}
+		return nil
+	})
+	store := crowsnest.OpenUncached(t, s.pods, nil)
+	created := store.MustCreate(t, testenv.Pod("ns/a"))
+	stream := store.MustWatch(t, testenv.Query{Namespace: "ns", Name: "a"})
+	stream.Expect(t, watch.Added, created)
+	store.MustCreate(t, testenv.Pod("ns/ab"))
+	stream.Expect(t, watch.Modified, store.MustUpdate(t, "ns/a", testenv.Touch))
+
+	compacted := testenv.Revision(created)
+	s.etcd.Compact(compacted)
+	testenv.Eventually(t, func() error {
+		if got, n := store.CompactRevision(), watches.Load(); got != compacted || n < 2 {
+			return fmt.Errorf("with %d watches the store knows of compaction up to %d, want %d", n, got, compacted)
+		}
+		return nil
+	})
+}
+
+// kine streams in chunks of 10, 20, 40 and so on, and sends one key too many if a limit falls between two.
+func TestKinePagesAreComplete(t *testing.T) {
+	const objects = 100
+	s := newScene(t)
+	rare := seedRare(s.etcd, s.pods, objects)
+	store := s.direct()
+	for _, limit := range []int64{5, 9, 10, 11, 30, 70} {
+		expect.NoError(t, listInPages(t.Context(), store, testenv.Query{Labels: "rare=true", Limit: limit}, rare))
+		page := store.MustList(t, testenv.Query{Limit: limit})
+		expect.Equal(t, fmt.Sprintf("objects after a page of %d", limit), page.RemainingItemCount, new(objects-limit))
+	}
+}
+
+// Given a limit, kine's stream takes its revision from a count that it makes after reading the keys.
+func TestKinePageShowsItsRevision(t *testing.T) {
+	s := newScene(t)
+	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 5, 0))
+	store, writer := s.direct(), s.direct()
+	defer testenv.Repeat(t, 0, func(ctx context.Context) error {
+		_, err := writer.UpdatePod(ctx, "ns/pod-00000", testenv.Touch)
+		return err
+	})()
+	for range 200 {
+		page := store.MustList(t, testenv.Query{Limit: 1})
+		// Nothing else is written, so the object is as new as the list.
+		if got := page.Items[0]; got.Generation > 0 && got.ResourceVersion != page.ResourceVersion {
+			t.Fatalf("a page at revision %s has the object of revision %s", page.ResourceVersion, got.ResourceVersion)
+		}
+	}
+}
+
+// A supported kine whose database fails just then confirms a watch as an older one does, and cancels it.
+func TestKineIsNotTakenForOldForGood(t *testing.T) {
+	s := newScene(t)
+	r := s.open(patient)
+	stream := r.watchNow(t, testenv.Query{})
+	var failed atomic.Bool
+	s.proxy.FilterWatches(func(_ string, response *pb.WatchResponse) []*pb.WatchResponse {
+		if !response.Created || failed.Swap(true) {
+			return []*pb.WatchResponse{response}
+		}
+		header := &pb.ResponseHeader{ClusterId: response.Header.ClusterId}
+		return []*pb.WatchResponse{{Header: header, Created: true}, {Header: header, Canceled: true, CancelReason: "database is locked"}}
+	})
+	s.proxy.CutWatches()
+	stream.Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/a")))
+
+	_, _, err := r.MustWatch(t, testenv.Query{}.WatchList()).Initial()
+	if refused := err != nil; refused != testenv.OnOldKine(t) {
+		t.Errorf("a watch-list gave %v", err)
+	}
+}
+
+// Each node learns of the other's writes by polling the database.
+func TestKineNodesShareADatabase(t *testing.T) {
+	t.Parallel()
+	etcd := testenv.StartEtcd(t, testenv.WithMembers(2))
+	var stores []*testenv.Store
+	var streams []testenv.Stream
+	for _, member := range etcd.Members {
+		store := crowsnest.Open(t, testenv.Pods(testenv.TransportTo(member.Endpoint())), freshnessTimeout(200*time.Millisecond))
+		stores, streams = append(stores, store), append(streams, store.MustWatch(t, testenv.From(etcd.Revision())))
+	}
+	for i, pod := range testenv.ManyPods("ns", 10, 0) {
+		created := stores[i%2].MustCreate(t, pod)
+		etcd.ExpectCurrent(t, stores[1-i%2])
+		for _, stream := range streams {
+			stream.Expect(t, watch.Added, created)
+		}
+	}
+}

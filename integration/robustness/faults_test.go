@@ -18,17 +18,30 @@ const faultTime = time.Second
 // fault strikes and heals before it returns. It runs on the test's goroutine.
 type fault struct {
 	name   string
-	strike func(*system, *rand.Rand)
+	strike func(*round, *rand.Rand)
 }
 
-var faults = []fault{
-	{"member stop", (*system).stopMember},
-	{"leader change", func(s *system, _ *rand.Rand) { s.etcd.MoveLeader() }},
-	{"held streams", (*system).holdStreams},
-	{"cut streams", func(s *system, rng *rand.Rand) { s.cutStreams(pick(rng, s.replicas[:]...)) }},
-	{"compaction", func(s *system, rng *rand.Rand) { s.compact(rng.Int64N(50)) }},
-	{"compaction past a held stream", (*system).outrunStreams},
-	{"replica restart", (*system).restartReplica},
+// faults returns those that can strike the system.
+func (s *system) faults() []fault {
+	faults := []fault{
+		{"member stop", (*round).stopMember},
+		{"held streams", (*round).holdStreams},
+		{"cut streams", func(r *round, rng *rand.Rand) { r.cutStreams(pick(rng, r.replicas[:]...)) }},
+		{"compaction", func(r *round, rng *rand.Rand) { r.compact(rng.Int64N(50)) }},
+		{"compaction past a held stream", (*round).outrunStreams},
+		{"replica restart", func(r *round, rng *rand.Rand) { r.anyUnpinned(rng).restart(r.t) }},
+		{"stream limit", (*round).limitStreams},
+		{"transformer failures", (*round).failTransformer},
+		{"replaced storage", (*round).replaceStorage},
+		{"hostile selector", (*round).watchHostilely},
+	}
+	if !testenv.OnKine() {
+		faults = append(faults, fault{"leader change", func(r *round, _ *rand.Rand) { r.etcd.MoveLeader() }})
+	}
+	if s.hasWideRevisions() {
+		faults = append(faults, fault{"bulk deletion", (*round).deleteInBulk})
+	}
+	return faults
 }
 
 func (s *system) stopMember(rng *rand.Rand) {
@@ -72,7 +85,7 @@ func (s *system) outrunStreams(rng *rand.Rand) {
 // compact keeps some revisions, and always those that the witness has yet to see.
 func (s *system) compact(keep int64) {
 	s.compacted = max(s.compacted, 1, s.witness.read().last().number-keep)
-	s.mustWriteDirectly(clientv3.OpPut(compactKey, testenv.RV(s.compacted)))
+	s.mustWriteDirectly(clientv3.OpPut(testenv.CompactKey, testenv.RV(s.compacted)))
 	testenv.Eventually(s.t, func() error {
 		ctx, cancel := context.WithTimeout(s.t.Context(), requestTimeout)
 		defer cancel()
@@ -81,12 +94,4 @@ func (s *system) compact(keep int64) {
 		}
 		return nil
 	})
-}
-
-func (s *system) restartReplica(rng *rand.Rand) {
-	i := rng.IntN(2)
-	if s.replicas[i].pinned {
-		i = 1 - i
-	}
-	s.replicas[i].restart(s.t)
 }

@@ -115,7 +115,7 @@ func (s *stream) String() string {
 	if q.InitialEvents != nil {
 		initial = strconv.FormatBool(*q.InitialEvents)
 	}
-	return fmt.Sprintf("watch of %s on %s (labels %q, fields %q, version %q, initial events %s, bookmarks %t)",
+	return fmt.Sprintf("watch of %s on %s (labels %.80q, fields %q, version %q, initial events %s, bookmarks %t)",
 		keyOf(q), s.replica, q.Labels, q.Fields, q.RV, initial, q.Bookmarks)
 }
 

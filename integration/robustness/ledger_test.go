@@ -23,7 +23,6 @@ import (
 const (
 	etcdPrefix     = "/registry"
 	resourcePrefix = "/pods/"
-	compactKey     = "compact_rev_key"
 	// directKey is part of every write that the test makes past the replicas. Its value is the
 	// time at which that write was sent.
 	directKey = "direct"
@@ -95,7 +94,7 @@ func (l ledger) extend(seenAt int64, puts ...put) (ledger, error) {
 			r.sentAt, err = strconv.ParseInt(string(p.value), 10, 64)
 		case strings.HasPrefix(p.key, etcdPrefix+resourcePrefix):
 			err = r.apply(strings.TrimPrefix(p.key, etcdPrefix), p.value)
-		case p.key != compactKey:
+		case p.key != testenv.CompactKey:
 			r.strayKeys = append(r.strayKeys, p.key)
 		}
 		if err != nil {
@@ -132,10 +131,21 @@ func stamped(pod *example.Pod, revision int64) *example.Pod {
 type witness struct {
 	mu     sync.Mutex
 	ledger ledger
+	// announced has what directKey would hold, for each direct put that could not include it.
+	announced map[keyValue]string
+}
+
+type keyValue struct{ key, value string }
+
+// announce marks every such put as one that the test sent. kine writes one key to a revision.
+func (w *witness) announce(key, value, sentAt string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.announced[keyValue{key, value}] = sentAt
 }
 
 func startWitness(t *testing.T, client *clientv3.Client) *witness {
-	w := &witness{ledger: newLedger()}
+	w := &witness{ledger: newLedger(), announced: map[keyValue]string{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
@@ -164,6 +174,9 @@ func (w *witness) record(response clientv3.WatchResponse) (err error) {
 		}
 		if len(puts) == 0 {
 			return fmt.Errorf("got revision %d, want %d", events[0].Kv.ModRevision, next)
+		}
+		if sentAt, direct := w.announced[keyValue{puts[0].key, string(puts[0].value)}]; direct {
+			puts = append(puts, put{directKey, []byte(sentAt)})
 		}
 		if w.ledger, err = w.ledger.extend(now(), puts...); err != nil {
 			return err

@@ -72,9 +72,10 @@ func (s *system) record(seed uint64, exercised tally) *history {
 
 	rng := rand.New(rand.NewPCG(seed, 0))
 	r.startClients(rng, &requesters, &watchers, &stuckWatchers)
+	faults := s.faults()
 	for _, i := range rng.Perm(len(faults)) {
 		r.awaitOperations()
-		faults[i].strike(s, rng)
+		faults[i].strike(r, rng)
 		exercised[faults[i].name]++
 	}
 	r.awaitOperations()
@@ -109,10 +110,10 @@ func (r *round) startClients(rng *rand.Rand, requesters, watchers, stuckWatchers
 		repeat(client.read, requestPause)
 		start(watchers, func(c client) { c.watchAround(prompt, 300*time.Millisecond) })
 		start(watchers, func(c client) { c.watchAround(prompt, 10*time.Second) })
+		start(watchers, func(c client) { c.watchAround(prompt, wholeRound) })
 		start(watchers, func(c client) { c.watchAround(slow, 6*time.Second) })
 	}
-	// The stock cacher shows part of such a revision.
-	if !r.hasStock() {
+	if r.hasWideRevisions() {
 		repeat(client.transact, transactionPause)
 	}
 	for _, replica := range r.replicas {
@@ -171,7 +172,7 @@ func (r *round) inspectReplicas() {
 	for _, replica := range r.replicas {
 		p := replica.process.Load().WaitReady(r.t)
 		testenv.Eventually(r.t, func() error {
-			ctx, cancel := context.WithTimeout(r.t.Context(), requestTimeout)
+			ctx, cancel := context.WithTimeout(asRequest(r.t.Context()), requestTimeout)
 			defer cancel()
 			list, err := p.ListPods(ctx, testenv.Query{})
 			if err == nil {
@@ -188,13 +189,7 @@ func (r *round) inspectReplicas() {
 // close completes the history, once all clients have returned.
 func (r *round) close() *history {
 	h := &r.history
-	end := r.mustWriteDirectly()
-	testenv.Eventually(r.t, func() error {
-		if h.ledger = r.witness.read(); h.ledger.at(end) == nil {
-			return fmt.Errorf("the watch on etcd itself has not reached revision %d", end)
-		}
-		return nil
-	})
+	h.ledger = r.awaitWitness(r.mustWriteDirectly())
 	h.start, h.compacted = r.start, r.compacted
 	h.unknown, r.unknown = slices.Concat(r.unknown, h.unknown), h.unknown
 	return h

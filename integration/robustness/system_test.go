@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apiserver/pkg/storage/value"
 
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
@@ -55,6 +57,11 @@ type process struct {
 	stopping atomic.Bool
 }
 
+func (p *process) stop() {
+	p.stopping.Store(true)
+	p.Destroy()
+}
+
 // replica is one API server's storage. It reaches each member of etcd through a proxy of its own.
 type replica struct {
 	name    string
@@ -66,16 +73,18 @@ type replica struct {
 }
 
 // restart does not wait for a Crowsnest replica's fill, so that requests meet it unready.
-func (r *replica) restart(t *testing.T) {
+func (r *replica) restart(t *testing.T) { r.restartWith(t, nil) }
+
+func (r *replica) restartWith(t *testing.T, transformer value.Transformer) {
 	if old := r.process.Load(); old != nil {
-		old.stopping.Store(true)
-		old.Destroy()
+		old.stop()
 	}
 	var endpoints []string
 	for _, p := range r.proxies {
 		endpoints = append(endpoints, p.Endpoint())
 	}
 	pods := testenv.Pods(testenv.TransportTo(endpoints...))
+	pods.Config.Transformer = transformer
 	next := &process{name: r.name}
 	if r.profile.stock {
 		next.Store = testenv.OpenStock(t, pods)
@@ -101,7 +110,11 @@ type system struct {
 }
 
 func startSystem(t *testing.T, first, second profile) *system {
-	s := &system{t: t, etcd: testenv.StartEtcd(t, testenv.WithMembers(3))}
+	members := 3
+	if testenv.OnKine() {
+		members = 1
+	}
+	s := &system{t: t, etcd: testenv.StartEtcd(t, testenv.WithMembers(members))}
 	s.witness = startWitness(t, s.etcd.Client)
 	for i, p := range []profile{first, second} {
 		r := &replica{name: fmt.Sprintf("replica %d", i), profile: p, pinned: p.stock}
@@ -112,10 +125,40 @@ func startSystem(t *testing.T, first, second profile) *system {
 		r.process.Load().WaitReady(t)
 		s.replicas[i] = r
 	}
+	// kine begins with writes of its own, which must lie before the first round.
+	s.awaitWitness(s.etcd.Revision())
 	return s
 }
 
-func (s *system) hasStock() bool { return s.replicas[0].profile.stock || s.replicas[1].profile.stock }
+// awaitWitness returns a ledger that has reached a revision.
+func (s *system) awaitWitness(revision int64) (l ledger) {
+	testenv.Eventually(s.t, func() error {
+		if l = s.witness.read(); l.last().number < revision {
+			return fmt.Errorf("the watch on etcd itself has not reached revision %d", revision)
+		}
+		return nil
+	})
+	return l
+}
+
+// hasWideRevisions reports whether a revision may change several keys. The stock cacher shows part
+// of such a revision, and kine has none.
+func (s *system) hasWideRevisions() bool {
+	return !s.replicas[0].profile.stock && !s.replicas[1].profile.stock && !testenv.OnKine()
+}
+
+// anyReplica returns one that is not excluded. There is always one.
+func (s *system) anyReplica(rng *rand.Rand, excluded func(*replica) bool) *replica {
+	return pick(rng, slices.DeleteFunc(slices.Clone(s.replicas[:]), excluded)...)
+}
+
+func (s *system) anyUnpinned(rng *rand.Rand) *replica {
+	return s.anyReplica(rng, func(r *replica) bool { return r.pinned })
+}
+
+func (s *system) anyCrowsnest(rng *rand.Rand) *replica {
+	return s.anyReplica(rng, func(r *replica) bool { return r.profile.stock })
+}
 
 func (s *system) anyProcess(rng *rand.Rand) *process {
 	return pick(rng, s.replicas[:]...).process.Load()
@@ -124,11 +167,20 @@ func (s *system) anyProcess(rng *rand.Rand) *process {
 // reached returns a revision that etcd has committed.
 func (s *system) reached() int64 { return max(s.acknowledged.Load(), s.witness.read().last().number) }
 
-// writeDirectly commits one revision past the replicas.
+// writeDirectly commits one revision past the replicas. On kine it takes one put at most.
 func (s *system) writeDirectly(ops ...clientv3.Op) (int64, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	response, err := s.etcd.Client.Txn(ctx).Then(append(ops, clientv3.OpPut(directKey, strconv.FormatInt(now(), 10)))...).Commit()
+	sentAt := strconv.FormatInt(now(), 10)
+	if testenv.OnKine() {
+		key, value := directKey, sentAt
+		if len(ops) > 0 {
+			key, value = string(ops[0].KeyBytes()), string(ops[0].ValueBytes())
+			s.witness.announce(key, value, sentAt)
+		}
+		return s.etcd.Write(ctx, key, value)
+	}
+	response, err := s.etcd.Client.Txn(ctx).Then(append(ops, clientv3.OpPut(directKey, sentAt))...).Commit()
 	if err != nil {
 		return 0, err
 	}

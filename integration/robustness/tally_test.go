@@ -76,10 +76,10 @@ func (t tally) expectEnough(tb testing.TB, s *system) {
 	for what, least := range enough {
 		expect(what, least)
 	}
-	for _, f := range faults {
+	for _, f := range s.faults() {
 		expect(f.name, 1)
 	}
-	if !s.hasStock() {
+	if s.hasWideRevisions() {
 		expect("revisions of several keys", 10)
 	}
 }

@@ -188,7 +188,7 @@ func listRequest(q testenv.Query) correctness.Request {
 // do sends a request to any replica, and records it.
 func (c client) do(request correctness.Request, stamp string, timeout time.Duration) correctness.Response {
 	p := c.anyProcess(c.rng)
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	ctx, cancel := context.WithTimeout(asRequest(context.Background()), timeout)
 	defer cancel()
 	o := &operation{replica: p.name, request: request, stamp: stamp, call: now()}
 	o.response = send(ctx, p, request)

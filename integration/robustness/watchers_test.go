@@ -2,6 +2,7 @@ package robustness
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -56,7 +57,11 @@ func (c client) watchAround(pace pace, lifetime time.Duration) {
 // whatever its lifetime.
 func (c client) watch(p *process, s *stream, lifetime time.Duration) {
 	s.replica, s.stock, s.floor = p.name, p.cacher == nil, c.reached()
-	ctx, cancel := context.WithCancel(c.t.Context())
+	if s.stock && s.query.RV == "" && s.query.InitialEvents == nil {
+		// The stock cacher takes the one for the other. Over HTTP it is never asked.
+		s.query.RV = "0"
+	}
+	ctx, cancel := context.WithCancel(asRequest(c.t.Context()))
 	defer cancel()
 
 	c.opening.RLock()
@@ -84,6 +89,9 @@ func (c client) watch(p *process, s *stream, lifetime time.Duration) {
 	s.ending = c.consume(s, w.ResultChan(), lifetime)
 	if s.ending == closed && p.stopping.Load() {
 		s.ending = shutDown
+	}
+	if s.err != nil && strings.Contains(s.err.Error(), errKMS.Error()) {
+		c.t.Errorf("%v was told of a passing failure: %v", s, s.err)
 	}
 	c.recordStream(s)
 }

@@ -1,0 +1,175 @@
+package robustness
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/storage/value"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// The faults in this file strike at what a replica's clients share: its connections, its one
+// decoding of each value, its dispatch and its storage.
+
+// limitStreams leaves a replica few streams on each connection, and clients who want more than all of them.
+func (r *round) limitStreams(rng *rand.Rand) {
+	const limit, watches = 4, 24
+	replica := r.anyCrowsnest(rng)
+	for _, p := range replica.proxies {
+		p.LimitStreams(limit)
+		defer p.LimitStreams(0)
+	}
+	process := replica.process.Load()
+	others := process.cacher.OpenUncached(testenv.NewResource("others", process.Resource.Config.Transport))
+	defer others.Destroy()
+	for range watches {
+		_, err := others.WatchPods(r.t.Context(), testenv.From(r.reached()))
+		expect.NoError(r.t, err)
+	}
+	r.cutStreams(replica)
+	r.awaitFollowing(process)
+}
+
+// awaitFollowing waits until a replica's cache is Ready, and has a write made after the call.
+func (r *round) awaitFollowing(p *process) {
+	revision := r.mustWriteDirectly()
+	testenv.Eventually(r.t, func() error {
+		for _, status := range p.cacher.Status().Resources {
+			if status.State != cacher.StateUncached && (status.State != cacher.StateReady || status.Revision < revision) {
+				return fmt.Errorf("%s is %s at revision %d, want Ready at %d: %s", p.name, status.State, status.Revision, revision, status.Cause)
+			}
+		}
+		return nil
+	})
+}
+
+var errKMS = errors.New("the KMS plugin dropped a call")
+
+// requestKey marks the contexts of clients' requests.
+type requestKey struct{}
+
+func asRequest(ctx context.Context) context.Context {
+	return context.WithValue(ctx, requestKey{}, true)
+}
+
+// flakyKMS leaves values as they are. It fails some of the cache's own reads, but no value twice,
+// so no client may ever hear of it. A request's own read is spared: it would fail on stock too.
+type flakyKMS struct {
+	mu     sync.Mutex
+	due    int
+	failed map[string]bool
+}
+
+func (k *flakyKMS) TransformToStorage(_ context.Context, data []byte, _ value.Context) ([]byte, error) {
+	return data, nil
+}
+
+func (k *flakyKMS) TransformFromStorage(ctx context.Context, data []byte, _ value.Context) ([]byte, bool, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if ctx.Value(requestKey{}) != nil || k.due == 0 || k.failed[string(data)] {
+		return data, false, nil
+	}
+	k.due--
+	k.failed[string(data)] = true
+	return nil, false, errKMS
+}
+
+// fail returns once n more calls have failed.
+func (k *flakyKMS) fail(t testing.TB, n int) {
+	k.mu.Lock()
+	k.due = n
+	k.mu.Unlock()
+	testenv.Eventually(t, func() error {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		if k.due > 0 {
+			return fmt.Errorf("%d calls of the KMS are still to fail", k.due)
+		}
+		return nil
+	})
+}
+
+// failTransformer restarts a replica to give it a KMS. One that always had it would never serve a
+// consistent get from its cache.
+func (r *round) failTransformer(rng *rand.Rand) {
+	kms, replica := &flakyKMS{failed: map[string]bool{}}, r.anyUnpinned(rng)
+	replica.restartWith(r.t, kms)
+	r.awaitFollowing(replica.process.Load())
+	for range 3 {
+		rest(r.t.Context(), rng, faultTime/4)
+		kms.fail(r.t, 2)
+	}
+}
+
+// deleteInBulk removes every Pod in one revision, which has more events than a watcher's channel holds.
+func (r *round) deleteInBulk(rng *rand.Rand) {
+	const transactions = 2
+	for i := range transactions {
+		var puts []clientv3.Op
+		for j := range maxBacklog/transactions + 10 {
+			id := fmt.Sprintf("bulk/p%d-%d", i, j)
+			puts = append(puts, clientv3.OpPut(etcdKey(id), string(content{"bulk", pick(rng, colors...), nodes[0]}.encode(id))))
+		}
+		r.mustWriteDirectly(puts...)
+	}
+	r.mustWriteDirectly(clientv3.OpDelete(etcdKey(""), clientv3.WithPrefix()))
+}
+
+// replaceStorage does what a server does when a definition changes.
+func (r *round) replaceStorage(rng *rand.Rand) {
+	replica := r.anyUnpinned(rng)
+	old, before := replica.process.Load(), r.reached()
+	r.mustWriteDirectly() // the edit of the definition
+	if rng.IntN(2) == 0 {
+		old.stop()
+	}
+	next := &process{Store: old.cacher.Start(old.Resource), name: old.name, cacher: old.cacher}
+	replica.process.Store(next)
+	old.stop()
+
+	var stream testenv.Stream
+	testenv.Eventually(r.t, func() (err error) {
+		stream, err = next.WatchPods(r.t.Context(), testenv.From(before))
+		return err
+	})
+	defer stream.Stop()
+	stream.ExpectError(r.t, http.StatusGone)
+}
+
+// watchHostilely has a client with a huge selector watch an object with a great many labels.
+// Its watch is recorded and checked like any other.
+func (r *round) watchHostilely(rng *rand.Rand) {
+	const id, terms, labels, updates = "hostile/p", 2000, 500, 5
+	absent := make([]string, terms)
+	for i := range absent {
+		absent[i] = fmt.Sprint("!absent-", i)
+	}
+	q := testenv.Query{Namespace: "hostile", Labels: strings.Join(absent, ","), RV: testenv.RV(r.reached())}
+	c, p := client{r, rand.New(rand.NewPCG(rng.Uint64(), 0))}, r.anyCrowsnest(rng).process.Load()
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	watching.Go(func() { c.watch(p, &stream{query: q}, faultTime) })
+
+	pod := testenv.Pod(id)
+	for i := range labels {
+		testenv.SetLabels(fmt.Sprintf("present-%d=x", i))(pod)
+	}
+	for range updates {
+		testenv.Touch(pod)
+		r.mustWriteDirectly(clientv3.OpPut(etcdKey(id), runtime.EncodeOrDie(testenv.ProtobufCodec, pod)))
+		rest(r.t.Context(), rng, faultTime/updates)
+	}
+	r.mustWriteDirectly(clientv3.OpPut(etcdKey(id), runtime.EncodeOrDie(testenv.ProtobufCodec, testenv.Pod(id))))
+}

@@ -172,6 +172,9 @@ func (s *Store) readPages(ctx context.Context, client client, c *cursor, limit i
 		}
 		if c.revision == 0 {
 			c.revision = page.Header.Revision
+			if page.More && page.Header.ClusterId == 0 && !s.cluster.revisions.recent.Load() {
+				continue // An old kine's page can be older than it says, unless it was asked for that revision.
+			}
 		}
 		if page.More && len(page.Kvs) == 0 {
 			return errors.New("etcd promised more keys after an empty page")

@@ -72,8 +72,15 @@ func (s *Store) read(ctx context.Context, client client, c *cursor, limit int64,
 	if c.keys.end == "" {
 		return s.readPages(ctx, client, c, 1, visit)
 	}
+	if limit > 0 && c.revision == 0 && s.cluster.revisions.anonymous.Load() {
+		// Given a limit and no revision, kine names that of a later read than the keys are from.
+		var err error
+		if c.revision, err = s.currentRevision(ctx); err != nil {
+			return err
+		}
+	}
 	before := c.read
-	if !c.paged && s.canStream() && (limit == 0 || c.revision != 0 || !s.cluster.revisions.anonymous.Load()) {
+	if !c.paged && s.canStream() {
 		// An error of visit's can carry a gRPC status too, such as a KMS plugin's. It is not etcd's.
 		var refused bool
 		err := s.readStream(ctx, client, c, limit, func(kvs []*mvccpb.KeyValue) error {
@@ -136,10 +143,11 @@ func (s *Store) readStream(ctx context.Context, client client, c *cursor, limit 
 			return err
 		}
 		dog.waiting()
-		if chunk.Header != nil && chunk.Header.ClusterId == 0 && limit > 0 && c.revision == 0 {
-			// This is kine. With a limit, its stream names the revision of a later read than that of the keys.
+		if chunk.Header != nil && chunk.Header.ClusterId == 0 {
 			s.cluster.revisions.anonymous.Store(true)
-			return errInterrupted
+			if limit > 0 && c.revision == 0 {
+				return errInterrupted // Only now is it known that this is kine.
+			}
 		}
 		if chunk.Header != nil {
 			complete, c.remaining = true, chunk.Count-(c.read-before)

@@ -13,6 +13,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
@@ -142,6 +143,23 @@ func TestKinePageShowsItsRevision(t *testing.T) {
 			t.Fatalf("a page at revision %s has the object of revision %s", page.ResourceVersion, got.ResourceVersion)
 		}
 	}
+}
+
+// kine refuses a conditional deletion that does not read the key on failure.
+func TestKineDeletesOnce(t *testing.T) {
+	s := newScene(t)
+	store := s.direct()
+	deleteAt := func(pod *example.Pod) error {
+		state, err := storage.GetStateFromObject(store.Versioner(), s.pods.Config.Codec, pod, false)
+		expect.NoError(t, err)
+		return store.DeleteOnce(t.Context(), store.Key("ns/a"), state, &example.Pod{})
+	}
+	stale, current := store.MustCreate(t, testenv.Pod("ns/a")), store.MustUpdate(t, "ns/a", testenv.Touch)
+	if err := deleteAt(stale); !storage.IsConflict(err) {
+		t.Errorf("deleting at a stale revision gave %v", err)
+	}
+	expect.NoError(t, deleteAt(current))
+	expect.NoError(t, s.state().Equal(testenv.State{}))
 }
 
 // A supported kine whose database fails just then confirms a watch as an older one does, and cancels it.

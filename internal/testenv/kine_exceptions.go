@@ -14,6 +14,7 @@ var notOnKine = []struct{ tests, reason string }{
 	{`^TestCompactionSurvivesLosingItsKey$`, "kine's stand-in for the compaction key cannot be deleted by that name"},
 	{`^TestSameErrorsAsStock/.*/create_too_large$`, "kine accepts larger values than etcd does"},
 	{`^TestRebuildingObjectsCallsNoTransformerOrCodec$`, "the stock store, which it compares with, fails a list with a limit of 10"},
+	{`^TestSameBytesAsStock/cacher$`, "kine refuses the deletions of the stock cacher, which it compares with"},
 	{`^TestMutualTLS/|^TestMissingCertificateIsNamed$`, "the harness starts kine without TLS"},
 }
 

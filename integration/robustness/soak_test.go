@@ -18,6 +18,8 @@ const (
 	goroutineSlack = 15
 	// minSamples gives each quarter of the run enough rounds for a steady minimum, however short the soak.
 	minSamples = 20
+	// roundsPerMemoryCheck is how often the accounting of memory is checked, on a system of its own.
+	roundsPerMemoryCheck = 5
 )
 
 // TestSoak runs rounds on one system. The first replica is never restarted, so whatever it leaks
@@ -40,6 +42,9 @@ func TestSoak(t *testing.T) {
 		second.profile = pick(rand.New(rand.NewPCG(seed, 1)), roomy, shortHistory, modest, tightBudget)
 		second.restart(t)
 		if s.runRound(seed, exercised); t.Failed() {
+			return
+		}
+		if len(heap)%roundsPerMemoryCheck == 0 && !t.Run(fmt.Sprint("memory, seed ", seed), func(t *testing.T) { checkMemory(t, seed) }) {
 			return
 		}
 		heap, goroutines = append(heap, liveHeap()), append(goroutines, runtime.NumGoroutine())

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/storage"
@@ -47,7 +48,9 @@ func (s *store) answer(ctx context.Context, key string, r read, fromCache, fromE
 	case toRetry:
 		return s.retryLater(m)
 	case toEtcdIfRoom:
-		return s.ifRoom(func() error { return fromEtcd(ctx, session) })
+		return s.fallBack(ctx, 0, func() error { return fromEtcd(ctx, session) })
+	case toEtcdInTurn:
+		return s.fallBack(ctx, s.cacher.settings.EtcdTimeout, func() error { return fromEtcd(ctx, session) })
 	default:
 		return fromEtcd(ctx, session)
 	}
@@ -78,17 +81,15 @@ func readOf(ctx context.Context, verb verb, resourceVersion string) (read, error
 	return read{verb: verb, consistency: notOlderThan, revision: revision}, err
 }
 
-func (s *store) ifRoom(scan func() error) error {
-	select {
-	case s.cacher.scans <- struct{}{}:
-		defer func() { <-s.cacher.scans }()
-		s.metrics.FallbackScans.Inc()
-		return scan()
-	default:
+func (s *store) fallBack(ctx context.Context, patience time.Duration, scan func() error) error {
+	release, err := s.cacher.fallbacks.take(ctx, s.cacheConfig.Resource, &s.scans, patience)
+	if err != nil {
 		s.metrics.Refused("lagging")
-		return apierrors.NewTooManyRequests(fmt.Sprintf("the cache of %s is behind etcd, and etcd is serving its limit of %d scans in its place",
-			s.cacheConfig.Resource, cap(s.cacher.scans)), 1)
+		return err
 	}
+	defer release()
+	s.metrics.FallbackScans.Inc()
+	return scan()
 }
 
 func (s *store) retryLater(m miss) error {
@@ -105,7 +106,7 @@ func (s *store) logRefusal(ctx context.Context, err error) {
 
 func (s *store) countConsistentRead(r read, m miss, err error) {
 	if r.consistency == linearizable && r.verb != watchVerb {
-		success, fellBack := err == nil || storage.IsNotFound(err), m == missLagging || m == missInDoubt
+		success, fellBack := err == nil || storage.IsNotFound(err), m == missLagging || m == missUnconfirmed || m == missInDoubt
 		stock.ConsistentReadTotal.WithLabelValues(s.metrics.Group, s.metrics.Resource, strconv.FormatBool(success), strconv.FormatBool(fellBack)).Inc()
 	}
 }

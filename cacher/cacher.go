@@ -1,6 +1,7 @@
 package cacher
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"reflect"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/clients"
+	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/settings"
 )
 
@@ -75,14 +77,13 @@ type Cacher struct {
 	settings settings.Settings
 	invalid  error // what is wrong with the options
 
-	pool     etcd3.Pool
-	budget   *budget
-	sharing  *sharing       // nil without Install
-	clients  *clients.Table // nil without Install
-	refusals *clients.RefusalLog
-	// scans has a token for each fallback scan under way.
-	scans    chan struct{}
-	wasReady atomic.Bool
+	pool      etcd3.Pool
+	budget    *budget
+	sharing   *sharing       // nil without Install
+	clients   *clients.Table // nil without Install
+	refusals  *clients.RefusalLog
+	fallbacks fallbacks
+	wasReady  atomic.Bool
 
 	mu        sync.Mutex // guards the fields below
 	resources []*Resource
@@ -99,7 +100,7 @@ func newCacher(opts []Option) *Cacher {
 	if c.invalid = checkOptions(c.settings); c.invalid == nil {
 		c.pool.OnConnect, c.pool.Timeout, c.pool.Heartbeat = c.settings.OnConnect, c.settings.EtcdTimeout, c.settings.Heartbeat
 		c.budget = budgetOf(c.settings)
-		c.scans = make(chan struct{}, c.settings.MaxFallbackScans)
+		c.fallbacks = newFallbacks(c.settings.MaxFallbackScans)
 	}
 	return c
 }
@@ -141,7 +142,11 @@ func (c *Cacher) open(r *Resource, config etcd3.Config, declared declaredIndexes
 		return nil, err
 	}
 	if !cached {
-		r.Storage = etcd
+		r.Storage = &uncached{
+			Store:     etcd,
+			places:    quota.New(c.settings.MaxWatchers, r.name.String(), "watchers"),
+			onRefusal: func(ctx context.Context, err error) { c.refusals.Note(ctx, r.name, err) },
+		}
 		return etcd.Close, nil
 	}
 	s := startStore(c, r, etcd, config.Storage, declared)

@@ -62,7 +62,7 @@ func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watch
 		failed = d.retry(ctx, records, entries, failed)
 		return len(failed) == 0
 	})
-	if !passed && patience > 0 {
+	if !passed && patience > 0 && ctx.Err() == nil {
 		d.gaveUpAt.Store(new(time.Now()))
 	}
 	return entries, context.Cause(ctx)

@@ -29,7 +29,7 @@ const (
 type progressSource interface {
 	Current(context.Context) (int64, error)
 	RequestProgress(revision int64)
-	ProgressCount() int64
+	Received() int64
 	HasProgress() bool
 	Intact() bool
 }
@@ -47,13 +47,13 @@ type freshness struct {
 	// readTimeout is how long a read waits, and turnTimeout how long a turn may go unanswered.
 	readTimeout, turnTimeout time.Duration
 
-	// stalledAt is one more than the feed's progress count when the cache last stalled.
-	stalledAt atomic.Int64
-	lastBeat  atomic.Pointer[upkeep.Beat]
-	turn      turn // belongs to the heartbeat
+	// stalled lasts until the cache has applied progress, or a heartbeat has found it current.
+	stalled  atomic.Bool
+	lastBeat atomic.Pointer[upkeep.Beat]
+	turn     turn // belongs to the heartbeat
 }
 
-// turn is a revision that the cache should reach. The zero value is none.
+// turn is a revision that the cache should reach.
 type turn struct {
 	revision int64
 	// The cache has stood at from since then.
@@ -82,7 +82,9 @@ func (f *freshness) snapshot(ctx context.Context, r read) (_ *watchcache.Snapsho
 			return nil, tooLarge(r.revision, current)
 		}
 	}
-	f.stall()
+	if f.stall(); !f.feed.Intact() {
+		return nil, missUnconfirmed
+	}
 	return nil, missLagging
 }
 
@@ -112,7 +114,7 @@ func (f *freshness) reach(ctx context.Context, revision int64, confirmed bool) (
 	f.feed.RequestProgress(revision)
 
 	started, patience, interval := time.Now(), f.readTimeout, firstProgressRetry
-	if f.stalled() {
+	if f.stalled.Load() {
 		patience = min(patience, stalledPatience)
 	}
 	defer func() {
@@ -144,27 +146,30 @@ func (f *freshness) reach(ctx context.Context, revision int64, confirmed bool) (
 
 // prepareBookmarks brings the cache to the last heartbeat's revision, at one request a heartbeat at most.
 func (f *freshness) prepareBookmarks() {
-	if beat := f.lastBeat.Load(); beat != nil && !f.stalled() {
+	if beat := f.lastBeat.Load(); beat != nil && !f.stalled.Load() {
 		f.feed.RequestProgress(beat.Revision)
 	}
 }
 
 // onBeat takes the cache's turns, and repeats the request at each beat until it is met or overdue.
+// What the feed has received already is owed in the same way, with or without a turn.
 func (f *freshness) onBeat(beat upkeep.Beat) {
 	f.lastBeat.Store(&beat)
 	if beat.Err != nil {
 		return
 	}
-	at, now := f.cache.Snapshot().Revision(), time.Now()
-	if at >= beat.Revision && f.feed.Intact() {
-		f.stalledAt.Store(0)
+	at, now, due := f.cache.Snapshot().Revision(), time.Now(), f.feed.Received()
+	if (at >= beat.Revision || at >= due && !f.feed.HasProgress()) && f.feed.Intact() {
+		f.stalled.Store(false)
+	}
+	if beat.CatchUp && f.feed.HasProgress() {
+		due = max(due, beat.Revision)
 	}
 	switch {
-	case at >= f.turn.revision && beat.CatchUp && f.feed.HasProgress():
-		f.turn = turn{revision: beat.Revision, from: at, since: now}
 	case at >= f.turn.revision:
-		f.turn = turn{}
-		return
+		if f.turn = (turn{revision: due, from: at, since: now}); !beat.CatchUp {
+			return
+		}
 	case at > f.turn.from:
 		f.turn.from, f.turn.since = at, now
 	case now.Sub(f.turn.since) >= f.turnTimeout:
@@ -175,12 +180,11 @@ func (f *freshness) onBeat(beat upkeep.Beat) {
 	f.feed.RequestProgress(beat.Revision)
 }
 
-// stalled reports whether the cache has stalled, and since then etcd has sent no progress and no
-// heartbeat has found it current.
-func (f *freshness) stalled() bool { return f.stalledAt.Load() > f.feed.ProgressCount() }
+// progressed is called when the cache has applied a progress notification.
+func (f *freshness) progressed() { f.stalled.Store(false) }
 
 func (f *freshness) stall() {
-	if at := f.feed.ProgressCount() + 1; f.stalledAt.Swap(at) != at && f.feed.HasProgress() && f.ctx.Err() == nil {
+	if !f.stalled.Swap(true) && f.ctx.Err() == nil {
 		klog.FromContext(f.ctx).Info("The cache is behind etcd; reads that need it current go to etcd or get 429", "revision", f.cache.Snapshot().Revision())
 	}
 }
@@ -190,7 +194,7 @@ func (f *freshness) doubt() error {
 	if beat := f.lastBeat.Load(); beat != nil && beat.Err != nil {
 		return fmt.Errorf("etcd's revision cannot be read: %w", beat.Err)
 	}
-	if f.stalled() && f.feed.HasProgress() {
+	if f.stalled.Load() {
 		return missLagging
 	}
 	return nil

@@ -15,22 +15,23 @@ import (
 // scriptedFeed is an etcd at revision 20, which answers progress requests after dropping some.
 type scriptedFeed struct {
 	rig
-	drops             int
-	broken            bool
-	err               error
-	requests, answers int
+	drops      int
+	broken     bool
+	err        error
+	noProgress bool
+	received   int64
+	requests   int
 }
 
 func (f *scriptedFeed) Current(context.Context) (int64, error) { return 20, f.err }
-func (f *scriptedFeed) ProgressCount() int64                   { return int64(f.answers) }
-func (f *scriptedFeed) HasProgress() bool                      { return true }
+func (f *scriptedFeed) Received() int64                        { return f.received }
+func (f *scriptedFeed) HasProgress() bool                      { return !f.noProgress }
 func (f *scriptedFeed) Intact() bool                           { return !f.broken }
 func (f *scriptedFeed) RequestProgress(revision int64) {
-	if f.cache.Snapshot().Revision() >= revision {
+	if f.cache.Snapshot().Revision() >= revision || f.noProgress {
 		return
 	}
 	if f.requests++; f.requests > f.drops {
-		f.answers++
 		expect.NoError(f.t, f.cache.Apply(nil, 20))
 	}
 }
@@ -54,7 +55,7 @@ func TestWhatAReadWaitsFor(t *testing.T) {
 		"consistent":               {revision: 20},
 		"requests are dropped":     {feed: scriptedFeed{drops: 5}, revision: 20},
 		"no progress comes":        {feed: scriptedFeed{drops: never}, miss: missLagging},
-		"the stream is broken":     {feed: scriptedFeed{broken: true}, miss: missLagging},
+		"the stream is broken":     {feed: scriptedFeed{broken: true}, miss: missUnconfirmed},
 		"etcd was restored":        {feed: scriptedFeed{err: etcd3.ErrRestored}, miss: missInDoubt},
 		"a revision of etcd's":     {read: read{consistency: notOlderThan, revision: 15}, revision: 20},
 		"which does not arrive":    {read: read{consistency: notOlderThan, revision: 15}, feed: scriptedFeed{drops: never}, miss: missLagging},
@@ -70,8 +71,8 @@ func TestWhatAReadWaitsFor(t *testing.T) {
 			case err == nil:
 				expect.Equal(t, "revision", snapshot.Revision(), c.revision)
 			}
-			expect.Equal(t, "stalled", f.stalled(), c.miss == missLagging)
-			if f.stalled() {
+			expect.Equal(t, "stalled", f.stalled.Load(), c.miss == missLagging || c.miss == missUnconfirmed)
+			if f.stalled.Load() {
 				started := time.Now()
 				_, _ = f.snapshot(r.ctx, c.read)
 				expect.AtMost(t, "the next read's wait", time.Since(started), 2*stalledPatience+maxProgressRetry)
@@ -118,4 +119,20 @@ func TestAHeartbeatServesBookmarksAndShowsItsFailure(t *testing.T) {
 		expect.Equal(t, "revision", r.cache.Snapshot().Revision(), 20)
 		expect.Equal(t, "requests", feed.requests, 1)
 	})
+}
+
+func TestACacheThatAppliesNothingIsLagging(t *testing.T) {
+	for name, noProgress := range map[string]bool{"with progress": false, "without": true} {
+		withRig(t, name, 10, nil, func(t *testing.T, r rig) {
+			f := freshnessOf(r, &scriptedFeed{received: 20, drops: never, noProgress: noProgress})
+			for range 20 {
+				f.onBeat(upkeep.Beat{Revision: 20})
+				time.Sleep(5 * time.Second)
+			}
+			expect.Equal(t, "lagging", f.doubt() != nil, true)
+			expect.NoError(t, r.cache.Apply(nil, 20))
+			f.onBeat(upkeep.Beat{Revision: 20})
+			expect.NoError(t, f.doubt())
+		})
+	}
 }

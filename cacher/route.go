@@ -60,6 +60,7 @@ const (
 	missNoProgress
 	missPlaintext
 	missLagging
+	missUnconfirmed
 	missInDoubt
 	missBeyondHistory
 	missUnreadable
@@ -75,6 +76,7 @@ func (m miss) Error() string {
 		missNoProgress:    "this etcd cannot tell the cache that it is current",
 		missPlaintext:     "the cache would hide a withdrawn encryption key",
 		missLagging:       "the cache is behind etcd",
+		missUnconfirmed:   "the cache's stream from etcd broke, and it has not been confirmed since",
 		missInDoubt:       "the cache is being rebuilt or shut down",
 		missBeyondHistory: "the cache's history does not have the revision at hand",
 		missUnreadable:    "the cache could not decode the value",
@@ -107,6 +109,9 @@ const (
 	// toEtcdIfRoom is for a scan in the place of a cache in trouble. Trouble usually means overload,
 	// which unlimited scans would turn into an outage.
 	toEtcdIfRoom
+	// toEtcdInTurn is the same, but waits for room. After an election all caches are confirmed at
+	// once, which passes, and must fail no list.
+	toEtcdInTurn
 	// toWait is for a read that is too costly for etcd. It gets 429 unless the fill ends soon.
 	toWait
 	// toRetry is a 429, after which a watch can still resume where a 410 would make it list.
@@ -122,6 +127,8 @@ func route(r read, m miss) destination {
 		return toWait
 	case m == missBackfilling, m == missInDoubt && watch:
 		return toRetry
+	case m == missUnconfirmed && r.shape != singleKey:
+		return toEtcdInTurn
 	case (m == missLagging || m == missInDoubt) && r.shape != singleKey:
 		return toEtcdIfRoom
 	}

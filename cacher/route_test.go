@@ -54,6 +54,8 @@ func TestWhereAReadGoesAfterAMiss(t *testing.T) {
 		"lagging list":          {list, missLagging, toEtcdIfRoom},
 		"lagging watch of one":  {watchOne, missLagging, toEtcd},
 		"lagging watch-list":    {watchAll, missLagging, toEtcdIfRoom},
+		"unconfirmed get":       {get, missUnconfirmed, toEtcd},
+		"unconfirmed list":      {list, missUnconfirmed, toEtcdInTurn},
 		"get in doubt":          {get, missInDoubt, toEtcd},
 		"list in doubt":         {list, missInDoubt, toEtcdIfRoom},
 		"watch in doubt":        {watchOne, missInDoubt, toRetry},

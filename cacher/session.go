@@ -25,7 +25,9 @@ type session struct {
 	feed  *etcd3.Feed
 	cache *watchcache.Cache
 
-	decoder  *decoder
+	// Other records than the feed's have a decoder of their own, so that they cannot use up its patience.
+	decoder, sideDecoder *decoder
+
 	fresh    *freshness
 	auditor  *auditor
 	healer   *healer
@@ -48,7 +50,8 @@ func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config
 	s.reduced = newReducedModes(s, etcd, metrics)
 
 	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache}
-	s.healer = newHealer(s.ctx, s.cache, s.decoder)
+	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache}
+	s.healer = newHealer(s.ctx, s.cache, s.sideDecoder)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.revision, s.feed.Current)
 	s.auditor = &auditor{cache: s.cache, limit: etcd.Upkeep().Scan, outage: s.feed.Outage, metrics: metrics,
 		keys: func(ctx context.Context, revision int64, visit func([]etcd3.Record) error) error {
@@ -125,6 +128,9 @@ func (s *session) follow() error {
 		if err != nil {
 			return err
 		}
+		if batch.Kind == etcd3.Changes && len(entries) == 0 {
+			s.fresh.progressed()
+		}
 		s.healer.notice(entries)
 	}
 }
@@ -140,7 +146,7 @@ func (s *session) next() (etcd3.Batch, []*watchcache.Entry, error) {
 
 // entriesOf is for records that did not come through the feed.
 func (s *session) entriesOf(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
-	return s.decoder.reusing(ctx, records, s.feed.Intact())
+	return s.sideDecoder.reusing(ctx, records, s.feed.Intact())
 }
 
 // state says how well a filled cache follows etcd, and unless that is StateReady, why.

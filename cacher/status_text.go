@@ -106,6 +106,9 @@ func memoryTable(m MemoryStatus) table {
 		{"decoded", byteCount(m.Decoded)},
 		{"frames", byteCount(m.Frames)},
 		{"shared", byteCount(m.Shared)},
+		{"indexes", byteCount(m.Indexes)},
+		{"snapshots", byteCount(m.Snapshots)},
+		{"incoming", byteCount(m.Incoming)},
 		{"budget", byteCount(m.Budget)},
 	}
 }

@@ -48,6 +48,7 @@ type store struct {
 
 	state    atomic.Pointer[state]
 	rebuilds atomic.Int64
+	scans    atomic.Int64 // that fall back to etcd
 	close    func()
 }
 

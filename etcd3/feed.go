@@ -214,5 +214,8 @@ func (f *Feed) RequestProgress(revision int64) {
 	}
 }
 
+// Received is the last revision that etcd has sent, which Next may have yet to return.
+func (f *Feed) Received() int64 { return f.received.Load() }
+
 // ProgressCount is how many progress notifications have arrived.
 func (f *Feed) ProgressCount() int64 { return f.answers.Load() }

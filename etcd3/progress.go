@@ -11,7 +11,7 @@ const (
 	// A request that could bring nothing new is repeated at growing intervals, however many ask.
 	minProgressInterval = 2 * time.Millisecond
 	maxProgressInterval = 100 * time.Millisecond
-	// maxSilence is how long a stream that used to answer progress requests may ignore them.
+	// maxSilence is how long a stream may ignore progress requests, on an etcd that used to answer them.
 	maxSilence = 30 * time.Second
 )
 
@@ -23,7 +23,7 @@ type progressRequests struct {
 	mu     sync.Mutex // guards the fields below
 	stream etcdserverpb.Watch_WatchClient
 	hangUp func()
-	// answers is set once the stream has sent progress; owedSince is the first request since its last message.
+	// answers is set once any stream has sent progress; owedSince is the first request since the last message.
 	answers   bool
 	owedSince time.Time
 	pace      progressPace
@@ -33,7 +33,7 @@ type progressRequests struct {
 func (p *progressRequests) attach(stream etcdserverpb.Watch_WatchClient, hangUp func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.stream, p.hangUp, p.answers, p.owedSince, p.pace = stream, hangUp, false, time.Time{}, progressPace{}
+	p.stream, p.hangUp, p.owedSince, p.pace = stream, hangUp, time.Time{}, progressPace{}
 }
 
 func (p *progressRequests) heard(progress bool) {
@@ -58,7 +58,7 @@ func (p *progressRequests) request() {
 	stream := p.stream
 	if p.owedSince.IsZero() {
 		p.owedSince = time.Now()
-	} else if p.answers && time.Since(p.owedSince) > maxSilence {
+	} else if stream != nil && p.answers && time.Since(p.owedSince) > maxSilence {
 		p.hangUp()
 	}
 	p.mu.Unlock()

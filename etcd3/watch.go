@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
@@ -48,6 +49,8 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 			keys:     rangeOf(etcdKey, opts.Recursive),
 			previous: !opts.WatchWithoutPrevKV,
 			onBreak:  s.giveUpWatch,
+			// Previous values make a bulk deletion large, and no budget covers a client's watch.
+			wholeResponse: math.MaxInt32,
 		},
 	}
 	initial := apiwatch.WantsInitialEvents(opts, after)

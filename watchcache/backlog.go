@@ -13,8 +13,9 @@ import (
 // are withdrawn: taken out of the channel again.
 
 const (
-	// lightBacklog is what a channel may hold without being looked after: about what its socket does.
-	lightBacklog = 128 << 10
+	// A channel may hold 1/lightShare of the budget without being looked after, up to maxLight.
+	lightShare = 256
+	maxLight   = 128 << 10
 	// Events are withdrawn from a client that has read none for stalledAfter, or that is still
 	// reading them tricklingAfter its watch has ended.
 	stalledAfter   = time.Second
@@ -35,12 +36,20 @@ type backlog struct {
 	next   *Watcher
 }
 
+// weight is the most that the entry may come to keep alive, once its siblings have gone. A nil one has none.
+func (e *Entry) weight() int64 {
+	if e == nil {
+		return 0
+	}
+	return max(e.size(), int64(e.storedSize))
+}
+
 // noteSent follows each send of an entry. queued is how many events were in the channel before.
 func (w *Watcher) noteSent(queued int, bytes, position int64) {
-	b := &w.backlog
+	b, light := &w.backlog, w.dispatcher.backlogs.light
 	switch {
 	case queued == 0:
-		if b.bytes > lightBacklog {
+		if b.bytes > light {
 			b.from.Store(math.MaxInt64)
 		}
 		b.bytes, b.events, b.oldest, b.mark = 0, 0, position, position
@@ -48,7 +57,7 @@ func (w *Watcher) noteSent(queued int, bytes, position int64) {
 		b.oldest, b.mark = b.mark, position
 	}
 	b.events++
-	if b.bytes += bytes; b.bytes > lightBacklog {
+	if b.bytes += bytes; b.bytes > light {
 		b.from.Store(b.oldest)
 		b.sent.Add(1)
 		if !b.listed.Load() && b.listed.CompareAndSwap(false, true) {
@@ -60,6 +69,7 @@ func (w *Watcher) noteSent(queued int, bytes, position int64) {
 // backlogs is the watchers whose channels may hold much. Senders add to it without a lock, and
 // upkeep alone reviews it.
 type backlogs struct {
+	light   int64
 	added   atomic.Pointer[Watcher] // linked by backlog.next
 	watched []watchedBacklog
 }

@@ -151,7 +151,7 @@ func (w *Watcher) replay(ctx context.Context, ev *event, position int64) error {
 	if err := w.send(ctx, seen.eventFor(w)); err != nil {
 		return err
 	}
-	w.noteSent(queued, seen.size(), position)
+	w.noteSent(queued, seen.weight(), position)
 	w.revisionEnd = ev.revisionEnd(position)
 	return nil
 }

@@ -53,6 +53,7 @@ func newDispatcher(config Config, declared []attribute, history *history, metric
 		activity:  activity,
 		audience:  newAudience(config.Prefix, declared),
 		places:    quota.New(config.MaxWatchers, config.Resource.String(), "watchers"),
+		backlogs:  backlogs{light: min(config.Budget.ledger.Limit()/lightShare, maxLight)},
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 	}
@@ -121,14 +122,14 @@ func (d *dispatcher) dispatch(ev *event, position int64) {
 			d.countFiltered(ev, g.selector, len(g.watchers))
 			continue
 		}
-		size := seen.size()
+		weight := seen.weight()
 		for _, w := range g.watchers {
 			if w.state != live || ev.revision <= w.after {
 				continue
 			}
 			if queued := len(w.result); !unreadable && w.offer(seen.eventFor(w)) {
 				w.revisionEnd = ev.revisionEnd(position)
-				w.noteSent(queued, size, position)
+				w.noteSent(queued, weight, position)
 			} else {
 				d.metrics.Resync.Stalls.Inc()
 				d.leaveBehind(w, lagging, position, nil)

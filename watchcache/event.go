@@ -68,7 +68,7 @@ func (ev *event) seenBy(selector *Selector) delivery {
 	return delivery{}
 }
 
-func (d delivery) size() int64 { return d.entry.size() + d.previous.size() }
+func (d delivery) weight() int64 { return d.entry.weight() + d.previous.weight() }
 
 func (d delivery) eventFor(w *Watcher) watch.Event {
 	return watch.Event{Type: d.kind, Object: &eventObject{entry: d.entry, previous: d.previous, voided: w.voided}}

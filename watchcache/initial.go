@@ -29,7 +29,7 @@ func (w *Watcher) sendEach(_ context.Context, entries iter.Seq[*Entry], send fun
 			if err := send(watch.Event{Type: watch.Added, Object: &eventObject{entry: e, voided: w.voided, group: group, place: i}}); err != nil {
 				return sent, err
 			}
-			w.noteSent(queued, e.size(), w.position.Load())
+			w.noteSent(queued, e.weight(), w.position.Load())
 			sent++
 		}
 	}

@@ -10,7 +10,9 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apiserver/pkg/storage"
 )
 
 func manyLabels(n int) labels.Set {
@@ -218,5 +220,18 @@ func TestAnUnreadableValueEndsASelfServedWatch(t *testing.T) {
 		bad := f.NewUnreadable(prefix+"bad/x", 2, nil, errors.New("garbage"))
 		f.apply(2, Change{Key: bad.key, Revision: 2, Created: true, Entry: bad})
 		expect(t, drain(w), "ERROR 500", "closed")
+	})
+}
+
+func TestNothingHugeReachesTheDispatchersLock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, huge := start(t, testConfig(), 0), strings.Repeat("x", 1<<20)
+		byField, err := NewSelector(prefix, true, storage.SelectionPredicate{Field: fields.OneTermEqualSelector("node", huge)})
+		if err != nil || len(byField.terms) > 0 {
+			t.Errorf("a huge value makes %d terms: %v", len(byField.terms), err)
+		}
+		if _, err := f.Watch(t.Context(), WatchRequest{Selector: selectorOf(t, prefix+huge, ""), After: 1}); !apierrors.IsBadRequest(err) {
+			t.Errorf("a huge name: %v", err)
+		}
 	})
 }

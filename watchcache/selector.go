@@ -20,6 +20,10 @@ const (
 	bytesPerWeight = 1024
 )
 
+// maxTermBytes bounds a field requirement that is used for indexing, and the key of a watch. Both
+// are handled under the dispatcher's lock. Labels are short anyway.
+const maxTermBytes = 4 << 10
+
 type attributeKind uint8
 
 const (
@@ -92,7 +96,7 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 		s.field = predicate.Field
 		for _, r := range s.field.Requirements() {
 			s.weight += 1 + len(r.Value)/bytesPerWeight
-			if requiresValue(r.Operator) {
+			if requiresValue(r.Operator) && len(r.Field)+len(r.Value) <= maxTermBytes {
 				addTerm(term{attribute{fieldAttribute, r.Field}, []string{r.Value}})
 			}
 		}

@@ -118,6 +118,9 @@ func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, erro
 	if selector.weight > maxWatchWeight {
 		return nil, apierrors.NewBadRequest(fmt.Sprintf("the selector is too large for a watch: it has more than %d requirements", maxWatchWeight))
 	}
+	if len(selector.start) > maxTermBytes {
+		return nil, apierrors.NewBadRequest(fmt.Sprintf("the name or namespace is too long for a watch: its key has more than %d bytes", maxTermBytes))
+	}
 	if err := c.config.ReadError(Failures(slices.Values(request.Entries))); err != nil {
 		return nil, err
 	}

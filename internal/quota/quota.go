@@ -30,7 +30,13 @@ func ClientOf(ctx context.Context) Client {
 		_, overHTTP := request.RequestInfoFrom(ctx)
 		return Client{exempt: !overHTTP}
 	}
-	return Client{name: u.GetName(), exempt: u.GetName() == user.APIServerUser || slices.Contains(u.GetGroups(), user.SystemPrivilegedGroup)}
+	return Client{name: u.GetName(), exempt: Privileged(ctx)}
+}
+
+// Privileged reports whether a request is an administrator's, or the server's loopback client's.
+func Privileged(ctx context.Context) bool {
+	u, ok := request.UserFrom(ctx)
+	return ok && (u.GetName() == user.APIServerUser || slices.Contains(u.GetGroups(), user.SystemPrivilegedGroup))
 }
 
 // Quota counts the places that are taken. It is not safe for concurrent use.

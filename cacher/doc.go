@@ -3,10 +3,11 @@
 //
 // Adopting it is one line, after the etcd options have been applied to the configuration:
 //
-//	config.RESTOptionsGetter = cacher.Wrap(config.RESTOptionsGetter)
+//	caches, err := cacher.Install(config)
 //
-// No option is needed. [Of] leads from the wrapped getter to a readiness check, a status view,
-// and the resources that packages subscriber and stream serve.
+// No option is needed. [Install] also adds a readiness check and a status view, and serves lists from
+// bytes that all clients share. Its result leads to the resources that packages subscriber and stream
+// serve. [Wrap] and [Decorator] give the storage alone.
 //
 // What clients can rely on is in docs/guarantees.md.
 //

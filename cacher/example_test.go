@@ -11,6 +11,23 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
+func ExampleInstall() {
+	config := server.NewConfig(serializer.NewCodecFactory(runtime.NewScheme()))
+	// A real server has its getters from EtcdOptions.ApplyTo.
+	config.RESTOptionsGetter = generic.RESTOptions{}
+	var customResources generic.RESTOptionsGetter = generic.RESTOptions{}
+
+	caches, err := cacher.Install(config)
+	if err != nil {
+		panic(err)
+	}
+	customResources = caches.Wrap(customResources)
+
+	same, err := cacher.Of(customResources)
+	fmt.Println(same == caches, err)
+	// Output: true <nil>
+}
+
 func ExampleWrap() {
 	config := server.NewConfig(serializer.NewCodecFactory(runtime.NewScheme()))
 	// A real server has its getter from EtcdOptions.ApplyTo.

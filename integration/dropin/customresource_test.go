@@ -15,6 +15,7 @@ import (
 	"weak"
 
 	apiextensions "k8s.io/apiextensions-apiserver/pkg/cmd/server/options"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
@@ -286,11 +287,14 @@ func (s *crateServer) testChange(t *testing.T) {
 		w.expectEnd(t)
 	}
 
-	// Clients resume on the new stores from before those were filled.
+	// A client that resumed would keep its objects without the default, so it has to list.
 	s.create(t, "v1", "three", `{"size":3}`)
 	s.expectStores(t, 2)
-	objectOf[crate](t, s.watch(t, get(cratesV1+from)).expect(t, "ADDED three")[0]).expect(t, "v1", `{"color":"brown","sealed":true,"size":3}`)
-	objectOf[crate](t, s.watch(t, get(cratesV2+from)).expect(t, "ADDED three")[0]).expect(t, "v2", `{"color":"brown","sealed":true,"volume":3}`)
+	for version, path := range map[string]string{"v1": cratesV1, "v2": cratesV2} {
+		expect.Equal(t, "resuming on "+version, objectOf[metav1.Status](t, s.watch(t, get(path+from)).next(t)).Code, http.StatusGone)
+	}
+	objectOf[crate](t, s.watch(t, get(cratesV1+watchList)).expect(t, "ADDED one", "ADDED three")[1]).expect(t, "v1", `{"color":"brown","sealed":true,"size":3}`)
+	objectOf[crate](t, s.watch(t, get(cratesV2+watchList)).expect(t, "ADDED one", "ADDED three")[1]).expect(t, "v2", `{"color":"brown","sealed":true,"volume":3}`)
 	// What was stored before the change gets the new default too.
 	decode[crate](t, s.must(t, get(cratesV2+"/two")).Body).expect(t, "v2", `{"color":"red","sealed":true,"volume":3}`)
 }

@@ -10,7 +10,11 @@ import (
 	"net/http/httptest"
 	"os/exec"
 	"strings"
+	"sync"
 	"testing"
+
+	"k8s.io/apiserver/pkg/features"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
@@ -100,5 +104,26 @@ func program(name string, args ...string) func(*testing.T, context.Context, stri
 		expect.NoError(t, cmd.Start())
 		t.Cleanup(func() { _ = cmd.Wait() }) // a watch ends by being killed
 		return stdout
+	}
+}
+
+// The member of a watch-list is closed after the handler, which one feature gate moves to a later moment.
+func TestAZippedWatchEndsCleanly(t *testing.T) {
+	t.Parallel()
+	etcd := testenv.StartEtcd(t)
+	seedPods(etcd, testenv.ManyPods("a", 2, 0))
+	for _, on := range []bool{false, true} {
+		s := startPods(t, crowsnest, etcd.Transport(), func(s *podSetup) {
+			gates := utilfeature.DefaultMutableFeatureGate.DeepCopy()
+			expect.NoError(t, gates.SetFromMap(map[string]bool{string(features.APIServingWithRoutine): on}))
+			s.config.FeatureGate = gates
+		}).filled(t)
+		w := s.watch(t, zipped(allPods+watchList))
+		expect.Equal(t, "encoding", w.head.ContentEncoding, "gzip")
+		w.expect(t, "ADDED pod-00000", "ADDED pod-00001", "BOOKMARK")
+		var stopping sync.WaitGroup
+		stopping.Go(s.stop)
+		w.expectEnd(t)
+		stopping.Wait()
 	}
 }

@@ -66,6 +66,10 @@ func TestTheLivePagesKeyOpensNothingElse(t *testing.T) {
 		want         int
 	}{
 		{"GET", "/live/", nil, 200},
+		{"GET", "/", nil, 200}, // the page, after a redirect
+		{"GET", "/", http.Header{"Authorization": {"Bearer wrong"}}, 401},
+		{"GET", "/live/session", nil, 401},
+		{"GET", "/live/session", withCookie, 200},
 		{"GET", shipStream, withCookie, 200},
 		{"GET", cacher.StatusPath, withCookie, 200},
 		{"GET", shipStream, nil, 401},
@@ -83,6 +87,12 @@ func TestTheLivePagesKeyOpensNothingElse(t *testing.T) {
 			t.Errorf("%s %s with %v: got %s, want %d", test.method, test.path, test.header, response.Status, test.want)
 		}
 		expect.NoError(t, response.Body.Close())
+	}
+	_, index := get(t, s.ClientConfig(), "/")
+	expect.Contains(t, "what an API client gets at /", index, `"paths"`)
+	// The stream's watches do not pass the filter of cacher.Install, which is in place all the same.
+	if _, status := get(t, s.ClientConfig(), cacher.StatusPath); strings.Contains(status, "bypass") {
+		t.Errorf("after a stream, the status is %s", status)
 	}
 	if policy := request(t, anonymous, "GET", "/live/", nil).Header.Get("Content-Security-Policy"); !strings.HasPrefix(policy, "default-src 'none'") {
 		t.Errorf("the page's policy is %q", policy)

@@ -21,24 +21,19 @@ func build(o *Options, access *standalone.Access) (*genericapiserver.GenericAPIS
 		return nil, nil, err
 	}
 
-	// This line puts every resource on Crowsnest; the other uses of cacher are optional.
-	config.RESTOptionsGetter = cacher.Wrap(config.RESTOptionsGetter, o.Cache.Option())
-
-	cache, err := cacher.Of(config.RESTOptionsGetter)
+	// This line puts every resource on Crowsnest, and adds its readiness check and status view.
+	cache, err := cacher.Install(&config.Config, o.Cache.Option())
 	if err != nil {
 		return nil, nil, err
 	}
-	// Load balancers send a replica nothing until its caches are filled.
-	config.AddReadyzChecks(cache.ReadyzCheck())
 	config.LongRunningFunc = stream.LongRunning(config.LongRunningFunc)
 
 	server, err := config.Complete().New(name, genericapiserver.NewEmptyDelegate())
 	if err != nil {
 		return nil, nil, err
 	}
-	// Handlers on this mux are behind the server's authentication and authorization.
-	server.Handler.NonGoRestfulMux.Handle(cacher.StatusPath, cache.StatusHandler())
 	if access != nil {
+		// Handlers on this mux are behind the server's authentication and authorization.
 		access.Page.Install(server.Handler.NonGoRestfulMux)
 	}
 

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"testing"
 	"time"
 
@@ -22,16 +23,20 @@ import (
 
 type params map[string]any
 
-// tab is a page in a Chromium of its own, driven by the DevTools protocol over a pair of pipes.
-type tab struct {
+// chromium is a browser, driven by the DevTools protocol over a pair of pipes.
+type chromium struct {
 	commands, replies *os.File
 	reader            *bufio.Reader
-	session           string
 	serial            int
 	// problems are the uncaught exceptions and security violations so far.
 	problems []string
 	// log is the rest of the console, such as failed requests, to explain a failure.
 	log []string
+}
+
+type tab struct {
+	*chromium
+	session string
 }
 
 // openTab starts a browser that trusts the certificate in a file.
@@ -65,7 +70,12 @@ func openTab(t *testing.T, certFile string) *tab {
 		_ = replies.Close()
 	})
 
-	b := &tab{commands: commands, replies: replies, reader: bufio.NewReader(replies)}
+	return (&chromium{commands: commands, replies: replies, reader: bufio.NewReader(replies)}).newTab(t)
+}
+
+func (c *chromium) newTab(t *testing.T) *tab {
+	t.Helper()
+	b := &tab{chromium: c}
 	target := must[struct{ TargetID string }](t, b, "Target.createTarget", params{"url": "about:blank"})
 	b.session = must[struct{ SessionID string }](t, b, "Target.attachToTarget", params{"targetId": target.TargetID, "flatten": true}).SessionID
 	b.do(t, "Runtime.enable", params{})
@@ -155,9 +165,21 @@ func (b *tab) await(t *testing.T, expression, want string) {
 	})
 }
 
+func (b *tab) expectNoProblems(t *testing.T) {
+	t.Helper()
+	if len(b.problems) > 0 {
+		t.Errorf("the browser reported %q", b.problems)
+	}
+}
+
+func (b *tab) resize(t *testing.T, width, height int) {
+	t.Helper()
+	b.do(t, "Emulation.setDeviceMetricsOverride", params{"width": width, "height": height, "deviceScaleFactor": 1.5, "mobile": false})
+	b.await(t, "innerWidth", strconv.Itoa(width))
+}
+
 func (b *tab) screenshot(t *testing.T, file string) {
 	t.Helper()
-	b.do(t, "Emulation.setDeviceMetricsOverride", params{"width": 1200, "height": 800, "deviceScaleFactor": 1.5, "mobile": false})
 	b.await(t, "document.getAnimations().length", "0")
 	expect.NoError(t, os.WriteFile(file, must[struct{ Data []byte }](t, b, "Page.captureScreenshot", params{}).Data, 0o644))
 }

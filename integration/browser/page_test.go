@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
@@ -44,10 +45,10 @@ func TestMain(m *testing.M) {
 
 func TestLivePage(t *testing.T) {
 	etcd, dir, address := testenv.StartEtcd(t), t.TempDir(), testenv.ReserveAddress(t)
-	s := start(t, etcd, dir, address)
+	s := start(t, etcd.Transport(), dir, address)
 	// This replica makes the changes while the page's own server is down.
-	other := start(t, etcd, t.TempDir(), testenv.ReserveAddress(t))
-	link := regexp.MustCompile(`https://\S+/live/#\S+`).FindString(s.Welcome())
+	other := start(t, etcd.Transport(), t.TempDir(), testenv.ReserveAddress(t))
+	link := s.link()
 	page, key, _ := strings.Cut(link, "#key=")
 	b := openTab(t, s.ClientConfig().CAFile)
 	step := func(name string, f func()) {
@@ -76,6 +77,7 @@ func TestLivePage(t *testing.T) {
 		b.await(t, harbors, "bergen Open, lisbon Closed")
 		if file := os.Getenv("CROWSNEST_SCREENSHOT"); file != "" {
 			b.await(t, rows("cache", "0,2"), "harbors 2, ships 4")
+			b.resize(t, 1280, 700)
 			b.screenshot(t, file)
 		}
 	})
@@ -95,7 +97,7 @@ func TestLivePage(t *testing.T) {
 		s.stop()
 		b.await(t, connection, "Reconnecting")
 		meanwhile()
-		s = start(t, etcd, dir, address)
+		s = start(t, etcd.Transport(), dir, address)
 		b.await(t, connection, "Live")
 	}
 	step("a restart resumes", func() {
@@ -122,9 +124,7 @@ func TestLivePage(t *testing.T) {
 	})
 
 	b.await(t, `performance.getEntriesByType("resource").filter(r => !r.name.startsWith(location.origin)).length`, "0")
-	if len(b.problems) > 0 {
-		t.Errorf("the browser reported %q", b.problems)
-	}
+	b.expectNoProblems(t)
 	if lines := testenv.Logged(key); len(lines) > 0 {
 		t.Errorf("the key is in the log: %q", lines)
 	}
@@ -136,10 +136,10 @@ type replica struct {
 	stop   func()
 }
 
-func start(t *testing.T, etcd *testenv.Etcd, dir, address string) *replica {
+func start(t *testing.T, etcd storagebackend.TransportConfig, dir, address string) *replica {
 	t.Helper()
 	o := server.NewOptions()
-	o.DataDir, o.Recommended.Etcd.StorageConfig.Transport = dir, etcd.Transport()
+	o.DataDir, o.Recommended.Etcd.StorageConfig.Transport = dir, etcd
 	var err error
 	o.Recommended.SecureServing.Listener, err = net.Listen("tcp", address)
 	expect.NoError(t, err)
@@ -153,7 +153,13 @@ func start(t *testing.T, etcd *testenv.Etcd, dir, address string) *replica {
 	})
 	t.Cleanup(stop)
 	expect.NoError(t, s.WaitReady(ctx))
-	return &replica{Server: s, client: dynamic.NewForConfigOrDie(s.ClientConfig()), stop: stop}
+	config := s.ClientConfig()
+	config.QPS = -1
+	return &replica{Server: s, client: dynamic.NewForConfigOrDie(config), stop: stop}
+}
+
+func (r *replica) link() string {
+	return regexp.MustCompile(`https://\S+/live/#\S+`).FindString(r.Welcome())
 }
 
 // apply creates or changes an object, given the JSON members to set.

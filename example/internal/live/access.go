@@ -28,12 +28,29 @@ const (
 
 // Admit adds the page's visitors to those whom the server already admits.
 func (p *Page) Admit(config *genericapiserver.Config) (err error) {
+	buildChain := config.BuildHandlerChainFunc
+	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
+		return leadToPage(buildChain(api, config))
+	}
 	config.Authentication.Authenticator = authenticators.New(config.Authentication.Authenticator, authenticator.RequestFunc(p.authenticate))
 	config.Authorization.Authorizer, err = authorizers.New(
 		authorizers.NamedAuthorizer{AuthorizerName: "server", Authorizer: config.Authorization.Authorizer},
 		authorizers.NamedAuthorizer{AuthorizerName: viewer, Authorizer: authorizer.AuthorizerFunc(authorize)},
 	)
 	return err
+}
+
+// leadToPage redirects a browser that was given the server's address. To an API client, which has
+// a token, "/" is the list of the server's paths.
+func leadToPage(server http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		path := req.URL.Path
+		if req.Method == http.MethodGet && (path+"/" == pagePath || path == "/" && req.Header.Get("Authorization") == "") {
+			http.Redirect(w, req, pagePath, http.StatusFound)
+		} else {
+			server.ServeHTTP(w, req)
+		}
+	})
 }
 
 // authenticate knows the key on the page's own requests only. Anywhere else it is no credential.
@@ -73,4 +90,6 @@ func authorize(_ context.Context, a authorizer.Attributes) (authorizer.Decision,
 
 func isFile(path string) bool { return files[path] != file{} }
 
-func isData(path string) bool { return path == stream.Path || path == cacher.StatusPath }
+func isData(path string) bool {
+	return path == stream.Path || path == cacher.StatusPath || path == sessionPath
+}

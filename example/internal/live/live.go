@@ -9,6 +9,7 @@ import (
 	"crypto/sha256"
 	"embed"
 	"encoding/base64"
+	"io"
 	"net/http"
 
 	"k8s.io/apiserver/pkg/server/mux"
@@ -29,12 +30,13 @@ type file struct{ name, contentType string }
 
 // files is by URL path.
 var files = map[string]file{
-	pagePath:               {"index.html", "text/html; charset=utf-8"},
-	pagePath + "main.js":   {"main.js", "text/javascript; charset=utf-8"},
-	pagePath + "table.js":  {"table.js", "text/javascript; charset=utf-8"},
-	pagePath + "status.js": {"status.js", "text/javascript; charset=utf-8"},
-	pagePath + "style.css": {"style.css", "text/css; charset=utf-8"},
-	pagePath + "icon.svg":  {"icon.svg", "image/svg+xml"},
+	pagePath:                {"index.html", "text/html; charset=utf-8"},
+	pagePath + "main.js":    {"main.js", "text/javascript; charset=utf-8"},
+	pagePath + "session.js": {"session.js", "text/javascript; charset=utf-8"},
+	pagePath + "table.js":   {"table.js", "text/javascript; charset=utf-8"},
+	pagePath + "status.js":  {"status.js", "text/javascript; charset=utf-8"},
+	pagePath + "style.css":  {"style.css", "text/css; charset=utf-8"},
+	pagePath + "icon.svg":   {"icon.svg", "image/svg+xml"},
 }
 
 // Page is the live page of one server.
@@ -43,6 +45,8 @@ type Page struct {
 	key       string
 	// cookie is the cookie's name. Browsers do not keep cookies apart by port.
 	cookie string
+	// id tells the page that a server at the same address has other data than the one before.
+	id string
 }
 
 // New returns the page of the server at a URL. Its key is derived from secret, so that it lasts
@@ -53,7 +57,12 @@ func New(serverURL, secret string) *Page {
 		mac.Write([]byte(purpose))
 		return base64.RawURLEncoding.EncodeToString(mac.Sum(nil)[:18])
 	}
-	return &Page{serverURL: serverURL, key: derive("live page key"), cookie: "__Host-crowsnest-" + derive("live page cookie")[:8]}
+	return &Page{
+		serverURL: serverURL,
+		key:       derive("live page key"),
+		cookie:    "__Host-crowsnest-" + derive("live page cookie")[:8],
+		id:        derive("live page id"),
+	}
 }
 
 // Link returns the URL that signs a browser in.
@@ -71,7 +80,12 @@ func (p *Page) Install(mux *mux.PathRecorderMux) {
 			http.ServeFileFS(w, req, embedded, "page/"+f.name)
 		})
 	}
-	mux.UnlistedHandleFunc(sessionPath, func(w http.ResponseWriter, _ *http.Request) {
+	mux.UnlistedHandleFunc(sessionPath, func(w http.ResponseWriter, req *http.Request) {
+		if req.Method == http.MethodGet {
+			w.Header().Set("Content-Type", "text/plain")
+			_, _ = io.WriteString(w, p.id) // fails only if the browser has left
+			return
+		}
 		http.SetCookie(w, &http.Cookie{Name: p.cookie, Value: p.key, Path: "/", Secure: true, HttpOnly: true, SameSite: http.SameSiteStrictMode})
 		w.WriteHeader(http.StatusNoContent)
 	})

@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/url"
-	"os"
-	"path/filepath"
 
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
@@ -19,9 +17,9 @@ type Etcd struct {
 	// Endpoint is the URL for clients.
 	Endpoint string
 
-	server    *embed.Etcd
-	socketDir string
-	logLevel  zap.AtomicLevel
+	server   *embed.Etcd
+	dir      *Dir
+	logLevel zap.AtomicLevel
 }
 
 // StartEtcd starts etcd on the directory's data and waits until it serves.
@@ -32,12 +30,10 @@ func (d *Dir) StartEtcd(ctx context.Context) (*Etcd, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A socket's path may have about 100 bytes, which the data directory's can exceed.
-	socketDir, err := os.MkdirTemp("", "crowsnest-")
+	socket, err := d.prepareSocket()
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("making a place for etcd's socket: %w", err)
 	}
-	socket := url.URL{Scheme: "unix", Path: filepath.Join(socketDir, "etcd.sock")}
 
 	config := embed.NewConfig()
 	config.Dir = d.file("etcd")
@@ -50,10 +46,10 @@ func (d *Dir) StartEtcd(ctx context.Context) (*Etcd, error) {
 
 	server, err := embed.StartEtcd(config)
 	if err != nil {
-		_ = os.RemoveAll(socketDir)
+		_ = d.removeSocket()
 		return nil, fmt.Errorf("starting etcd in %s: %w", config.Dir, err)
 	}
-	etcd := &Etcd{Endpoint: socket.String(), server: server, socketDir: socketDir, logLevel: logging.Level}
+	etcd := &Etcd{Endpoint: socket.String(), server: server, dir: d, logLevel: logging.Level}
 	select {
 	case <-server.Server.ReadyNotify():
 		return etcd, nil
@@ -73,5 +69,5 @@ func (e *Etcd) Close() error {
 	// etcd reports the closing of its own listener as an error.
 	e.logLevel.SetLevel(zap.PanicLevel)
 	e.server.Close()
-	return os.RemoveAll(e.socketDir)
+	return e.dir.removeSocket()
 }

@@ -1,5 +1,6 @@
-import { ResourceTable, badge, element, setBadge } from "./table.js";
-import { refreshStatus } from "./status.js";
+import { ResourceTable, badge, element, setBadge, setNotice } from "./table.js";
+import { checkSession } from "./session.js";
+import { clearStatus, refreshStatus } from "./status.js";
 
 const api = "/apis/fleet.example.com/v1alpha1";
 
@@ -19,10 +20,16 @@ function docked({ status }) {
   return node;
 }
 
-const name = { title: "Name", cell: (o) => o.metadata.name, className: "name" };
+function nameOf({ metadata: { name, deletionTimestamp, finalizers = [] } }) {
+  if (!deletionTimestamp) return name;
+  const holders = finalizers.length ? element("small", "", ` held by ${finalizers.join(", ")}`) : "";
+  return [name, " ", badge("wait", "Deleting"), holders];
+}
+
+const name = { title: "Name", cell: nameOf, className: "name" };
 const metadata = [
-  { title: "Labels", cell: (o) => pairs(o.metadata.labels) },
-  { title: "Annotations", cell: (o) => pairs(o.metadata.annotations) },
+  { title: "Labels", cell: (o) => pairs(o.metadata.labels), className: "wide" },
+  { title: "Annotations", cell: (o) => pairs(o.metadata.annotations), className: "wide" },
   { title: "Revision", cell: (o) => o.metadata.resourceVersion, className: "number" },
 ];
 
@@ -31,8 +38,8 @@ const resources = {
     name,
     { title: "Namespace", cell: (o) => o.metadata.namespace },
     { title: "Harbor", cell: (o) => o.spec.harbor ?? "–" },
-    { title: "Crew", cell: (o) => o.spec.crew ?? 0, className: "number" },
-    { title: "Docked", cell: docked },
+    { title: "Crew", cell: (o) => o.spec.crew ?? 0, className: "number short" },
+    { title: "Docked", cell: docked, className: "condition" },
     ...metadata,
   ]),
   [`${api}/harbors`]: new ResourceTable("harbors", [
@@ -43,54 +50,78 @@ const resources = {
   ]),
 };
 
-let signedOut = false;
-let connection = "Connecting";
+const tables = Object.values(resources);
 
-function showConnection(state = connection) {
-  connection = state;
-  const live = state === "Live";
-  const node = document.getElementById("connection");
-  if (signedOut && !live) setBadge(node, "bad", "Signed out");
-  else setBadge(node, live ? "good" : "wait", state);
-  document.getElementById("signed-out").hidden = live || !signedOut;
-  Object.values(resources).forEach((table) => table.setConnected(live));
+// session is the last answer of checkSession, stream is "new", "open" or "broken", and caches is
+// the last answer of refreshStatus.
+const state = { session: {}, stream: "new", caches: undefined };
+
+// describe returns the header's tone and words, and a notice if they need one.
+function describe({ session, stream, caches }) {
+  const openLink = "Open the link that the server printed when it last started.";
+  if (session.signedOut && session.keyRefused) return ["bad", "Key refused", `The server refused the key in this link. ${openLink}`];
+  if (session.signedOut) return ["bad", "Signed out", `This browser is not signed in. ${openLink}`];
+  if (stream === "broken") return ["wait", "Reconnecting"];
+  if (stream === "new" || caches === undefined) return ["wait", "Connecting"];
+  if (caches === null) return ["wait", "No answer"];
+  if (caches.some((cache) => cache.state !== "Ready")) return ["wait", "Behind etcd"];
+  return ["good", "Live"];
 }
 
-function connect(lastEventId) {
+function update(changes) {
+  const [tone, words, notice = ""] = describe(Object.assign(state, changes));
+  setBadge(document.getElementById("connection"), tone, words);
+  setNotice(document.getElementById("notice"), notice);
+  tables.forEach((table) => table.setCurrent(tone === "good"));
+}
+
+// position is where the stream resumes. It means something only to the server that it came from.
+let position = {};
+
+// readStream returns when the stream breaks.
+function readStream() {
   const query = new URLSearchParams(Object.keys(resources).map((path) => ["resource", path]));
-  if (lastEventId) query.set("lastEventId", lastEventId);
+  if (position.lastEventId) query.set("lastEventId", position.lastEventId);
   const source = new EventSource(`/crowsnest/stream?${query}`);
-  source.onopen = () => showConnection("Live");
+  source.onopen = async () => {
+    update({ stream: "open", caches: undefined });
+    update({ caches: await refreshStatus() });
+  };
   source.onmessage = (message) => {
-    lastEventId = message.lastEventId;
+    position.lastEventId = message.lastEventId;
     const event = JSON.parse(message.data);
     resources[event.resource].apply(event);
   };
-  source.onerror = () => {
-    showConnection("Reconnecting");
-    // The browser reconnects by itself, unless it got an HTTP error, such as a stopping server's 429.
-    if (source.readyState === EventSource.CLOSED) setTimeout(connect, 2000, lastEventId);
-  };
+  return new Promise((resolve) => {
+    source.onerror = () => {
+      // Left to itself, the browser would resume on whichever server has the address by then.
+      source.close();
+      update({ stream: "broken" });
+      resolve();
+    };
+  });
 }
 
-// signIn trades the key in the link for a cookie that scripts cannot read.
-async function signIn() {
-  const key = new URLSearchParams(location.hash.slice(1)).get("key");
-  if (!key) return;
-  history.replaceState(null, "", location.pathname);
-  // A failure shows as being signed out.
-  await fetch("session", { method: "POST", headers: { Authorization: `Bearer ${key}` } }).catch(() => {});
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+async function follow() {
+  for (; ; await pause(1000)) {
+    const session = await checkSession();
+    if (session.signedOut || (session.server && session.server !== position.server)) {
+      position = { server: session.server };
+      tables.forEach((table) => table.clear());
+      clearStatus();
+    }
+    update({ session });
+    if (session.server) await readStream();
+  }
 }
 
 async function pollStatus() {
-  // An EventSource does not tell why it failed, but this request does.
-  signedOut = (await refreshStatus()) === 401;
-  showConnection();
-  setTimeout(pollStatus, 2000);
+  for (; ; await pause(2000)) {
+    if (position.server) update({ caches: await refreshStatus() });
+  }
 }
 
-// Pasting the link into a tab that shows the page already does not load it again.
-addEventListener("hashchange", () => location.reload());
-await signIn();
-connect();
+follow();
 pollStatus();

@@ -8,9 +8,20 @@ export function element(tag, className, ...children) {
 
 export const badge = (tone, text) => element("span", `badge ${tone}`, text);
 
+// Screen readers announce a status whenever it is written, even with the same words.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
 export function setBadge(node, tone, text) {
-  node.className = `badge ${tone}`;
-  node.textContent = text;
+  if (node.className !== `badge ${tone}`) node.className = `badge ${tone}`;
+  setText(node, text);
+}
+
+// setNotice hides a node that has nothing to say.
+export function setNotice(node, text) {
+  setText(node, text);
+  node.hidden = !text;
 }
 
 // Panel is a section of the page with a table. A column is {title, cell(item), className}.
@@ -21,11 +32,18 @@ export class Panel {
     this.body = section.querySelector("tbody");
     this.summary = section.querySelector(".summary");
     this.badge = section.querySelector(".title .badge");
+    this.error = section.querySelector(".error");
     section.querySelector("thead").append(element("tr", "", ...columns.map((c) => element("th", c.className, c.title))));
   }
 
   row(item) {
-    return element("tr", "", ...this.columns.map((c) => element("td", c.className, ...[c.cell(item)].flat())));
+    const cells = this.columns.map((c) => {
+      const cell = element("td", c.className, ...[c.cell(item)].flat());
+      // On a narrow screen, each cell shows its own heading.
+      cell.dataset.title = c.title;
+      return cell;
+    });
+    return element("tr", "", ...cells);
   }
 }
 
@@ -36,12 +54,21 @@ export class ResourceTable extends Panel {
   // it is complete, so that the table does not flicker.
   #unconfirmed = new Set();
   #synced = false;
-  #connected = false;
+  #current = false;
   #error = "";
   #errorTimer;
 
-  setConnected(connected) {
-    this.#connected = connected;
+  // setCurrent says whether a change in etcd would reach the table.
+  setCurrent(current) {
+    this.#current = current;
+    this.#showState();
+  }
+
+  clear() {
+    this.#rows.clear();
+    this.body.replaceChildren();
+    this.#error = "";
+    this.#reset();
     this.#showState();
   }
 
@@ -110,9 +137,13 @@ export class ResourceTable extends Panel {
   }
 
   #showState() {
-    this.summary.textContent = this.#error || `${this.#rows.size} ${this.#rows.size === 1 ? "object" : "objects"}`;
-    if (!this.#connected) setBadge(this.badge, "wait", this.#synced ? "Stale" : "Waiting");
-    else if (this.#error) setBadge(this.badge, "bad", "Retrying");
+    const size = this.#rows.size;
+    // Only a snapshot can show that there are no objects.
+    const known = this.#synced || size > 0;
+    setText(this.summary, known ? `${size} ${size === 1 ? "object" : "objects"}` : "");
+    setNotice(this.error, this.#error);
+    if (this.#error) setBadge(this.badge, "bad", "Retrying");
+    else if (!this.#current) setBadge(this.badge, "wait", known ? "Stale" : "Waiting");
     else if (this.#synced) setBadge(this.badge, "good", "Synced");
     else setBadge(this.badge, "wait", "Syncing");
   }

@@ -1,0 +1,71 @@
+//go:build browser
+
+package browser
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+const (
+	// cutOff is the text of the first few elements that reach past the window's edge, or past their own.
+	cutOff = `[...document.querySelectorAll("header > *, .title > *, th, td, td *")]
+		.filter(e => e.closest("thead")?.clientWidth !== 1) // which is there only for screen readers
+		.filter(e => e.getBoundingClientRect().right > document.documentElement.clientWidth || e.scrollWidth > e.clientWidth + 1 && e.clientWidth > 0)
+		.slice(0, 3).map(e => e.textContent)`
+	// inView tells whether an element is in the window, with nothing over it.
+	inView = `(selector => {
+		const e = document.querySelector(selector), box = e.getBoundingClientRect();
+		return e.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+	})`
+	ownHeading = `getComputedStyle(document.querySelector("#ships td:nth-child(4)"), "::before").content`
+)
+
+func TestLongValuesAreReadableAtEveryWidth(t *testing.T) {
+	const count = 500
+	s := start(t, testenv.StartEtcd(t).Transport(), t.TempDir(), testenv.ReserveAddress(t))
+	members := fmt.Sprintf(`"spec":{"crew":12},"metadata":{"labels":{"route":%q},"annotations":{"note":%q}}`, strings.Repeat("l", 60), strings.Repeat("a", 100))
+	for i := range count - 4 {
+		s.apply(t, v1alpha1.Ships, fmt.Sprintf("ship-%03d", i), members)
+	}
+	s.apply(t, v1alpha1.Ships, strings.Repeat("b", 200), strings.Replace(members, `"crew"`, `"harbor":"atlantis","crew"`, 1))
+	b := openTab(t, s.ClientConfig().CAFile)
+	b.do(t, "Page.navigate", params{"url": s.link()})
+	b.await(t, `document.querySelector("#ships .summary").textContent`, fmt.Sprint(count, " objects"))
+	b.await(t, panels, "Synced,Synced,Current")
+
+	for _, width := range []int{420, 1150, 1280, 1920} {
+		t.Log("width", width)
+		b.resize(t, width, 800)
+		scroll := func(place, to string) {
+			b.await(t, "void "+to, "undefined")
+			b.await(t, inView+`("#connection")`, "true")
+			if dir := os.Getenv("CROWSNEST_LAYOUTS"); dir != "" {
+				b.screenshot(t, filepath.Join(dir, fmt.Sprintf("%d-%s.png", width, place)))
+			}
+		}
+		scroll("top", "scrollTo(0, 0)")
+		b.await(t, cutOff, "")
+		b.await(t, "document.documentElement.scrollWidth <= innerWidth", "true")
+		scroll("middle", `document.querySelector('[data-key="default/ship-250"]').scrollIntoView()`)
+		b.await(t, inView+`("#ships h2")`, "true")
+		b.await(t, inView+`("#ships th:nth-child(4)") || `+ownHeading+` === '"Crew"'`, "true")
+		scroll("end", `document.querySelector('nav [href="#cache"]').click()`)
+		b.await(t, inView+`("#cache td")`, "true")
+	}
+
+	t.Log("the server stops")
+	b.resize(t, 420, 800)
+	b.await(t, `void document.querySelector('[data-key="default/ship-250"]').scrollIntoView()`, "undefined")
+	s.stop()
+	b.await(t, connection, "Reconnecting")
+	b.await(t, inView+`("#connection")`, "true")
+	b.await(t, cutOff, "")
+	b.expectNoProblems(t)
+}

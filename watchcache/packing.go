@@ -1,6 +1,7 @@
 package watchcache
 
 import (
+	"errors"
 	"reflect"
 	"sync"
 	"sync/atomic"
@@ -130,4 +131,15 @@ func (c *Cache) swap(group []compact.Survivor[*Entry], floor int64) bool {
 		s.Owner.packed.Store(s.Repacked)
 	}
 	return true
+}
+
+// WhyUnpacked returns why new objects are held as they were decoded, or nil.
+func (c *Cache) WhyUnpacked() error {
+	if _, ok := mispacked.Load(resourceType{c.config.Resource, c.objectType}); ok {
+		return errors.New("packing failed a check")
+	}
+	if c.config.Unpacked {
+		return errors.New("packing is turned off")
+	}
+	return nil
 }

@@ -54,9 +54,16 @@ groups:
     annotations:
       summary: 'Shared bytes of {{ $labels.resource }} differed from the encoder''s, so each list is encoded anew.'
 
-  # A mode often holds for all resources at once, so they make one alert.
+  - alert: CrowsnestPackingMismatch
+    expr: crowsnest_packing_mismatches_total > 0
+    labels: {severity: critical}
+    annotations:
+      summary: 'Packing of {{ $labels.resource }} failed a check. Restart with --crowsnest-packing=false.'
+
+  # A mode often holds for all resources at once, so they make one alert. "unpacked" is either
+  # the operator's choice, or covered by the alert above.
   - alert: CrowsnestReducedMode
-    expr: count without (group, resource) (crowsnest_reduced > 0)
+    expr: count without (group, resource) (crowsnest_reduced{mode!="unpacked"} > 0)
     for: 15m
     labels: {severity: warning}
     annotations:

@@ -64,6 +64,9 @@ tests:
   input_series:
   - {series: 'crowsnest_shared_mismatches_total{resource="ships"}', values: 0x4 1x60}
   - {series: 'crowsnest_shared_mismatches_total{resource="harbors"}', values: 0x65}
+  - {series: 'crowsnest_packing_mismatches_total{resource="ships"}', values: 1x65}
+  - {series: 'crowsnest_packing_mismatches_total{resource="harbors"}', values: 0x65}
+  - {series: 'crowsnest_reduced{resource="ships",mode="unpacked"}', values: 1x20}
   - {series: 'crowsnest_reduced{resource="ships",mode="no_compaction"}', values: 1x20}
   - {series: 'crowsnest_reduced{resource="harbors",mode="no_compaction"}', values: 2x20}
   - {series: 'crowsnest_reduced{resource="harbors",mode="no_progress"}', values: 0x13 1x6}
@@ -76,6 +79,11 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, resource: ships}
       exp_annotations: {summary: 'Shared bytes of ships differed from the encoder''s, so each list is encoded anew.'}
+  - eval_time: 60m
+    alertname: CrowsnestPackingMismatch
+    exp_alerts:
+    - exp_labels: {severity: critical, resource: ships}
+      exp_annotations: {summary: 'Packing of ships failed a check. Restart with --crowsnest-packing=false.'}
   - eval_time: 16m
     alertname: CrowsnestReducedMode
     exp_alerts:

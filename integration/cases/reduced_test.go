@@ -9,6 +9,7 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 	"k8s.io/component-base/metrics/testutil"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
@@ -42,18 +43,20 @@ func TestReducedModesAreShown(t *testing.T) {
 	for name, c := range map[string]struct {
 		arrange     func(*scene)
 		mode, cause string
+		option      cacher.Option
 	}{
 		"whole":    {arrange: func(*scene) {}},
-		"old-etcd": {func(s *scene) { s.proxy.ReportVersion("3.5.12") }, "no_progress", "runs etcd 3.5.12"},
-		"status":   {func(s *scene) { s.proxy.DenyStatus() }, "no_progress", "permission denied"},
-		"compaction": {func(s *scene) { s.pods.Config.CompactionInterval = time.Hour }, "no_compaction",
-			"compact_rev_key: etcdserver: permission denied"},
+		"old-etcd": {arrange: func(s *scene) { s.proxy.ReportVersion("3.5.12") }, mode: "no_progress", cause: "runs etcd 3.5.12"},
+		"status":   {arrange: func(s *scene) { s.proxy.DenyStatus() }, mode: "no_progress", cause: "permission denied"},
+		"compaction": {arrange: func(s *scene) { s.pods.Config.CompactionInterval = time.Hour }, mode: "no_compaction",
+			cause: "compact_rev_key: etcdserver: permission denied"},
+		"unpacked": {arrange: func(*scene) {}, option: cacher.WithPacking(false), mode: "unpacked", cause: "turned off"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			proxy, resource := testenv.StartProxy(t, etcd.Members[0]), "reduced-"+name
 			s := &scene{t: t, etcd: etcd, proxy: proxy, pods: testenv.NewResource(resource, proxy.Transport())}
 			c.arrange(s)
-			r := s.open(func(s *settings.Settings) { s.Heartbeat = 50 * time.Millisecond })
+			r := s.open(c.option, func(s *settings.Settings) { s.Heartbeat = 50 * time.Millisecond })
 			testenv.Eventually(t, func() error {
 				reduced, modes := r.status().Reduced, reducedModes(t, resource)
 				if modes != c.mode || !strings.Contains(reduced, c.cause) || (reduced == "") != (c.mode == "") {

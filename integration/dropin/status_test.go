@@ -67,7 +67,7 @@ func TestStatusNamesTheHeaviestClients(t *testing.T) {
 	const name, agent, shownName, shownAgent = "mallory\n\x1b[2J", "a\tb\u009b<i>", `mallory\n\x1b[2J`, `a\tb\u009b<i>`
 	etcd := testenv.StartEtcd(t)
 	seedPods(etcd, testenv.ManyPods("a", 100, 0))
-	s := startPods(t, crowsnest, etcd.Transport(), namedInQuery, withCache(cacher.WithMaxWatchers(1))).filled(t)
+	s := startPods(t, crowsnest, etcd.Transport(), namedInQuery, withCache(cacher.WithMaxWatchers(1), patientFill)).filled(t)
 	length := func(response *http.Response, code int) int64 {
 		expect.Equal(t, "status", response.StatusCode, code)
 		n, err := io.Copy(io.Discard, response.Body)
@@ -111,7 +111,7 @@ func TestStatusNamesTheHeaviestClients(t *testing.T) {
 	})
 }
 
-// patientFill refuses no request during the fill, which could take another user's turn in the log.
+// patientFill refuses no request during the fill, which would count as load and take a turn in the log.
 func patientFill(s *settings.Settings) { s.ReadyGrace = testenv.Timeout }
 
 func TestRefusalIsLoggedWithItsClient(t *testing.T) {

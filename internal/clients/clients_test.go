@@ -129,9 +129,10 @@ func TestQuietWatchReturnsWhenItGetsHeavy(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := NewTable()
 		watch := table.begin("ann", pods("a"), Counts{Watches: 1})
-		for i := 0; !watch.user.dropped; i++ {
+		for i := range 10 * shards * usersPerShard {
 			list(table, fmt.Sprint(i), "a", 1<<20)
 		}
+		expect.Equal(t, "the quiet user has lost its place", watch.user.dropped, true)
 		watch.count(Counts{Bytes: 1 << 30})
 		want := Counts{Bytes: 1 << 30, Watches: 1}
 		expect.Equal(t, "the heaviest", table.Heaviest(1, 1), []User{{"ann", want, []Use{{"a", "pods", want}}}})

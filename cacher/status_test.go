@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"reflect"
 	"testing"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -63,6 +64,10 @@ ann                pods         0      12B     1        0         poller/1 (linu
 `} {
 		expect.Contains(t, "the text", string(got), table)
 	}
+}
+
+func TestMemoryTableHasEveryKind(t *testing.T) {
+	expect.Equal(t, "rows", len(memoryTable(MemoryStatus{})[1:]), reflect.TypeFor[MemoryStatus]().NumField())
 }
 
 func TestNoteOfManyResourcesNamesAFew(t *testing.T) {

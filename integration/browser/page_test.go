@@ -77,7 +77,7 @@ func TestLivePage(t *testing.T) {
 		b.await(t, harbors, "bergen Open, lisbon Closed")
 		if file := os.Getenv("CROWSNEST_SCREENSHOT"); file != "" {
 			b.await(t, rows("cache", "0,2"), "harbors 2, ships 4")
-			b.resize(t, 1280, 700)
+			b.resize(t, 1280, 720)
 			b.screenshot(t, file)
 		}
 	})

@@ -41,8 +41,9 @@ export async function refreshStatus() {
     const response = await fetch("/debug/crowsnest", { signal: AbortSignal.timeout(10_000) });
     if (!response.ok) throw new Error(response.statusText);
     const { resources, memory } = await response.json();
-    const used = memory.history + memory.decoded + memory.frames + memory.shared;
-    show(resources, `${bytes(used)} of a ${bytes(memory.budget)} budget`, "good", "Current");
+    const { budget, entries, ...budgeted } = memory;
+    const used = Object.values(budgeted).reduce((sum, n) => sum + n, 0);
+    show(resources, `${bytes(used)} of a ${bytes(budget)} budget`, "good", "Current");
     return resources;
   } catch {
     show(shown.map((r) => ({ ...r, state: "Unknown", cause: "" })), "", "wait", "Unavailable");

@@ -65,11 +65,16 @@ func (o *Outside) serve(job Job, logs *os.File) (map[string]Figure, error) {
 
 	limit := 30 * time.Minute
 	if job.Quick {
-		limit = 2 * time.Minute
+		limit = 5 * time.Minute
 	}
 	ctx, cancel := context.WithTimeout(o.ctx, limit)
 	defer cancel()
-	cmd, link, err := startChild(ctx, contenderRole, logs)
+	dir, err := os.MkdirTemp("", "crowsnest-bench-")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	cmd, link, err := startChild(ctx, contenderRole, dir, logs)
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -25,7 +26,7 @@ func RunIfChild() {
 	var err error
 	switch os.Getenv(roleVariable) {
 	case etcdRole:
-		err = runEtcd(os.Args[1])
+		err = runEtcd(filepath.Join(os.TempDir(), "etcd"))
 	case contenderRole:
 		err = runContender()
 	default:
@@ -56,13 +57,14 @@ func (lifeline) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-func startChild(ctx context.Context, role string, logs *os.File, args ...string) (cmd *exec.Cmd, link pipe, err error) {
+// startChild gives the child dir for its temporary files, which the caller removes even if it is killed.
+func startChild(ctx context.Context, role, dir string, logs *os.File) (cmd *exec.Cmd, link pipe, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, link, err
 	}
-	cmd = exec.CommandContext(ctx, self, args...)
-	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), logs
+	cmd = exec.CommandContext(ctx, self)
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role, "TMPDIR="+dir), logs
 	if link.WriteCloser, err = cmd.StdinPipe(); err != nil {
 		return nil, link, err
 	}
@@ -83,7 +85,7 @@ func startEtcd(ctx context.Context, logs *os.File) (_ Etcd, stop func(), err err
 	if err != nil {
 		return Etcd{}, nil, err
 	}
-	cmd, link, err := startChild(ctx, etcdRole, logs, dir)
+	cmd, link, err := startChild(ctx, etcdRole, dir, logs)
 	if err != nil {
 		_ = os.RemoveAll(dir)
 		return Etcd{}, nil, err

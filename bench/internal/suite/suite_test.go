@@ -14,6 +14,7 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/check"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func TestRowIDsAreUnique(t *testing.T) {
@@ -67,9 +68,7 @@ func TestPeakRSSBringsTheReadsBeforeIt(t *testing.T) {
 
 func TestSavingsSayWhatIsGainedAndLost(t *testing.T) {
 	corpus, err := dataset.Builtin()
-	if err != nil {
-		t.Fatal(err)
-	}
+	expect.NoError(t, err)
 	results := &report.Results{Setup: report.Setup{Objects: 10_000}}
 	for id, values := range map[string][]float64{"heap-fill": {100e6, 30e6}, "kube-rss": {200e6, 250e6}, "heap-updated": {1e6}} {
 		for i, value := range values {

@@ -47,7 +47,6 @@ func newBatchQueue(account *ledger.Account) *batchQueue {
 func (q *batchQueue) push(ctx context.Context, batch Batch) error {
 	waiting := sizeOf(batch.Records)
 	q.account.Add(waiting)
-	q.account.Ledger().Settle()
 	for rest := batch.Records; ; {
 		part := batch
 		if n := firstCut(rest, batch.Kind == Changes); n < len(batch.Records) {
@@ -62,6 +61,8 @@ func (q *batchQueue) push(ctx context.Context, batch Batch) error {
 			q.account.Add(-waiting)
 			return err
 		}
+		// Only now, so that the part does not wait for other caches to give way.
+		q.account.Ledger().Settle()
 		if waiting -= part.bytes; len(rest) == 0 {
 			return nil
 		}

@@ -1,10 +1,13 @@
 package watchcache
 
 import (
+	"context"
 	"math"
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 // The events in a watcher's channel keep their entries alive. While history has the same events,
@@ -13,9 +16,11 @@ import (
 // are withdrawn: taken out of the channel again.
 
 const (
-	// A channel may hold 1/lightShare of the budget without being looked after, up to maxLight.
-	lightShare = 256
-	maxLight   = 128 << 10
+	// A channel may hold 1/lightShare of the budget without being looked after, up to maxLight,
+	// and all of a cache's together 1/allLightShare.
+	lightShare    = 256
+	maxLight      = 128 << 10
+	allLightShare = 16
 	// Events are withdrawn from a client that has read none for stalledAfter, or that is still
 	// reading them tricklingAfter its watch has ended.
 	stalledAfter   = time.Second
@@ -44,12 +49,12 @@ func (e *Entry) weight() int64 {
 	return max(e.size(), int64(e.storedSize))
 }
 
-// noteSent follows each send of an entry. queued is how many events were in the channel before.
+// noteSent follows each send but that of the last error. queued is how many events were in the channel before.
 func (w *Watcher) noteSent(queued int, bytes, position int64) {
-	b, light := &w.backlog, w.dispatcher.backlogs.light
+	b, light := &w.backlog, w.dispatcher.backlogs.light.Load()
 	switch {
 	case queued == 0:
-		if b.bytes > light {
+		if b.from.Load() != math.MaxInt64 {
 			b.from.Store(math.MaxInt64)
 		}
 		b.bytes, b.events, b.oldest, b.mark = 0, 0, position, position
@@ -66,10 +71,27 @@ func (w *Watcher) noteSent(queued int, bytes, position int64) {
 	}
 }
 
+func (w *Watcher) heavy() bool { return len(w.result) > 0 && w.backlog.from.Load() != math.MaxInt64 }
+
+// mayBookmark keeps a request's bookmarks from standing behind other events. They cannot be voided
+// as those can, so one that slipped through a withdrawal would vouch for what the client never got.
+func (w *Watcher) mayBookmark() bool { return !w.remote || len(w.result) == 0 }
+
+// await returns once the client has read enough for done, of which a channel gives no sign.
+func await(ctx context.Context, done func() bool) error {
+	for retry := (pause.Backoff{Min: 50 * time.Microsecond, Max: 100 * time.Millisecond}); !done(); {
+		if !retry.Wait(ctx) {
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
 // backlogs is the watchers whose channels may hold much. Senders add to it without a lock, and
 // upkeep alone reviews it.
 type backlogs struct {
-	light   int64
+	budget  int64
+	light   atomic.Int64
 	added   atomic.Pointer[Watcher] // linked by backlog.next
 	watched []watchedBacklog
 }
@@ -79,6 +101,11 @@ type watchedBacklog struct {
 	// read changes when the client reads, which it last did at readAt.
 	read            int64
 	readAt, endedAt time.Time
+}
+
+// share sets what each of that many watchers may hold without being looked after.
+func (b *backlogs) share(watchers int) {
+	b.light.Store(min(maxLight, b.budget/max(lightShare, allLightShare*int64(watchers))))
 }
 
 func (b *backlogs) add(w *Watcher) {
@@ -107,14 +134,13 @@ func (b *backlogs) review(now time.Time, start int64) int {
 }
 
 func (w *watchedBacklog) review(now time.Time, start int64) (again bool) {
-	heavy := func() bool { return len(w.result) > 0 && w.backlog.from.Load() != math.MaxInt64 }
 	if w.ctx.Err() != nil {
 		return false
 	}
-	if !heavy() {
+	if !w.heavy() {
 		// A sender that still saw the flag has put its event in the channel by now.
 		w.backlog.listed.Store(false)
-		return heavy() && w.backlog.listed.CompareAndSwap(false, true)
+		return w.heavy() && w.backlog.listed.CompareAndSwap(false, true)
 	}
 	if read := w.backlog.sent.Load() - int64(len(w.result)); read != w.read {
 		w.read, w.readAt = read, now

@@ -7,6 +7,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"sync"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
@@ -60,9 +61,11 @@ func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64,
 // sendPrelude sends what existed when the watch began: the initial events, or else history up to then.
 // What has happened since does not count as starting, or a busy resource would never let it end.
 func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
+	started := func() {}
 	if p.onStarted != nil {
-		defer p.onStarted()
+		started = sync.OnceFunc(p.onStarted)
 	}
+	defer started()
 	if p.initial == nil {
 		// Stopping short of dispatch leaves going live to the caller.
 		return w.catchUp(ctx, min(w.openedAt, w.dispatcher.position.Load()))
@@ -72,8 +75,11 @@ func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
 	p.initial = nil
 	err := w.sendInitial(ctx, initial, p.sendInitial)
 	w.holdsSnapshot.Store(false)
+	started()
 	if err == nil && p.endBookmark {
-		err = w.send(ctx, bookmark.InitialEventsEnd(w.dispatcher.config.NewFunc(), w.after))
+		if err = await(ctx, w.mayBookmark); err == nil {
+			err = w.sendWeighing(ctx, bookmark.InitialEventsEnd(w.dispatcher.config.NewFunc(), w.after), 0)
+		}
 	}
 	if errors.Is(err, errClosed) {
 		return errIncomplete
@@ -147,11 +153,9 @@ func (w *Watcher) replay(ctx context.Context, ev *event, position int64) error {
 		w.dispatcher.countFiltered(ev, w.selector, 1)
 		return nil
 	}
-	queued := len(w.result)
-	if err := w.send(ctx, seen.eventFor(w)); err != nil {
+	if err := w.sendWeighing(ctx, seen.eventFor(w), seen.weight()); err != nil {
 		return err
 	}
-	w.noteSent(queued, seen.weight(), position)
 	w.revisionEnd = ev.revisionEnd(position)
 	return nil
 }
@@ -163,6 +167,16 @@ func (w *Watcher) unreadableError(ev *event, position int64) error {
 		return w.dispatcher.config.ReadError(Failures(slices.Values([]*Entry{ev.after})))
 	}
 	return apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %s was unreadable around revision %d", ev.key(), ev.revision))
+}
+
+// sendWeighing sends an event that keeps that many bytes alive, and is at the watcher's position.
+func (w *Watcher) sendWeighing(ctx context.Context, event watch.Event, bytes int64) error {
+	queued := len(w.result)
+	err := w.send(ctx, event)
+	if err == nil {
+		w.noteSent(queued, bytes, w.position.Load())
+	}
+	return err
 }
 
 func (w *Watcher) send(ctx context.Context, event watch.Event) error {
@@ -203,6 +217,8 @@ func (w *Watcher) finish(err error) {
 	}
 	if err == error(errTooSlow) {
 		d.metrics.Terminated.Inc()
+		// Nothing could be withdrawn from the closed channel. If this wait fails, so does the send.
+		_ = await(ctx, func() bool { return !w.heavy() })
 	}
 	// A client that has left needs no error.
 	if !errors.Is(err, errClosed) && w.send(ctx, apiwatch.ErrorEvent(err)) != nil && w.ctx.Err() == nil {

@@ -53,7 +53,7 @@ func newDispatcher(config Config, declared []attribute, history *history, metric
 		activity:  activity,
 		audience:  newAudience(config.Prefix, declared),
 		places:    quota.New(config.MaxWatchers, config.Resource.String(), "watchers"),
-		backlogs:  backlogs{light: min(config.Budget.ledger.Limit()/lightShare, maxLight)},
+		backlogs:  backlogs{budget: config.Budget.ledger.Limit()},
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 	}
@@ -153,7 +153,11 @@ func (d *dispatcher) sendBookmarks(now time.Time, latest *Snapshot) (next time.T
 		d.revision = max(d.revision, latest.revision)
 	}
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
-		sent := w.upToDate() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		queued := len(w.result)
+		sent := w.upToDate() && w.mayBookmark() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		if sent {
+			w.noteSent(queued, 0, d.position.Load())
+		}
 		overdue = overdue || !sent
 		return sent
 	})

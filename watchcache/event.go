@@ -16,6 +16,8 @@ type event struct {
 	following int
 	// bytes is what only this event and earlier ones keep alive: see footprint.
 	bytes int64
+	// ownsAfter is set for a backfilled event whose after nothing else has.
+	ownsAfter bool
 	// departed is before under this revision, made when the first watcher needs it.
 	departed atomic.Pointer[Entry]
 }
@@ -37,6 +39,9 @@ func (ev *event) size() int64 { return ev.bytes }
 func (ev *event) retire() {
 	ev.before.retire()
 	ev.departed.Load().retire()
+	if ev.ownsAfter {
+		ev.after.retire()
+	}
 }
 
 func (ev *event) unreadable() bool {

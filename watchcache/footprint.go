@@ -58,12 +58,20 @@ func (f *footprint) apply(events []*event) {
 	f.charge(events)
 }
 
-// backfill sets the sizes of events from before the fill, as if their entries had been live.
-func (f *footprint) backfill(events []*event) {
+// backfill sets the sizes of events from before the fill, as if their entries had been live. A
+// key's last version among them is a copy, which no later event accounts for, unless it is live still.
+func (f *footprint) backfill(events []*event, latest *Snapshot) {
+	replaced := make(map[*Entry]bool, len(events))
 	for _, ev := range events {
 		f.add(ev.before)
+		replaced[ev.before] = true
 	}
 	f.charge(events)
+	for _, ev := range events {
+		if ev.ownsAfter = ev.after != nil && !replaced[ev.after] && latest.Get(ev.after.key) != ev.after; ev.ownsAfter {
+			ev.bytes += ev.after.size()
+		}
+	}
 }
 
 func (f *footprint) charge(events []*event) {

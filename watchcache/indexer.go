@@ -214,7 +214,8 @@ func (c *Cache) build(x index, s *Snapshot, displaced attribute) {
 	if latest.position-s.position > maxLockedReplay || !replay(latest) {
 		return
 	}
-	c.draft.indexes = append(slices.DeleteFunc(c.draft.indexes, func(old index) bool { return old.attribute == displaced }), x)
+	c.draft.removeIndexes(displaced)
+	c.draft.indexes = append(c.draft.indexes, x)
 	c.publish(c.draft.fork(), latest.revision, latest.position)
 }
 
@@ -230,7 +231,7 @@ func (c *Cache) dropIdleIndexes(now time.Time) int {
 func (c *Cache) dropIndexes(attributes ...attribute) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.draft.indexes = slices.DeleteFunc(c.draft.indexes, func(x index) bool { return slices.Contains(attributes, x.attribute) })
+	c.draft.removeIndexes(attributes...)
 	latest := c.Snapshot()
 	c.publish(c.draft.fork(), latest.revision, latest.position)
 }

@@ -15,7 +15,13 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 	if sender == nil {
 		sender = w.sendEach
 	}
-	sent, err := sender(ctx, entries, func(event watch.Event) error { return w.send(ctx, event) })
+	sent, err := sender(ctx, entries, func(event watch.Event) error {
+		weight := int64(maxLight + 1) // Another sender's event stands for many entries.
+		if o, single := event.Object.(*eventObject); single {
+			weight = o.entry.weight()
+		}
+		return w.sendWeighing(ctx, event, weight)
+	})
 	w.dispatcher.metrics.InitialEvents.Add(float64(sent))
 	return err
 }
@@ -25,11 +31,10 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 func (w *Watcher) sendEach(_ context.Context, entries iter.Seq[*Entry], send func(watch.Event) error) (sent int, err error) {
 	for group := range ready.Groups(Shareables(entries), (*frameMeter)(w.dispatcher.metrics)) {
 		for i, o := range group.Objects() {
-			e, queued := (*Entry)(o.(*shareable)), len(w.result)
+			e := (*Entry)(o.(*shareable))
 			if err := send(watch.Event{Type: watch.Added, Object: &eventObject{entry: e, voided: w.voided, group: group, place: i}}); err != nil {
 				return sent, err
 			}
-			w.noteSent(queued, e.weight(), w.position.Load())
 			sent++
 		}
 	}

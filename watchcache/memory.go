@@ -54,23 +54,34 @@ func (c *Cache) shrinkIndexes(target int64) {
 
 // pin is an old snapshot that somebody holds.
 type pin struct {
-	position int64
-	// own is the entries that only this holder has.
+	// position and shed are those of the published snapshot that it is, or was made from.
+	position, shed int64
+	// own is the entries and nodes that only this holder has.
 	own int64
 	// watcher is nil for a kept snapshot.
 	watcher *Watcher
 }
 
+// pinPrices is what an old snapshot can hold that a newer one does not.
+type pinPrices struct {
+	// perEvent is the nodes that one change copies, and whole all the nodes that there are.
+	perEvent, whole int64
+	// indexes is all that selectors can cause.
+	indexes int64
+}
+
+func (p pinPrices) nodes(events int64) int64 { return min(events*p.perEvent, p.whole) }
+
 // affordable returns how many of the pins, which are newest first, fit in the target, and their
-// cost. Each holds the nodes that were copied between it and the next newer, but at most whole trees.
-func affordable(pins []pin, latest, perEvent, whole, target int64) (n int, cost int64) {
+// cost. Each holds the nodes that were copied, and the indexes that were dropped, between it and the next newer.
+func (p pinPrices) affordable(pins []pin, newer pin, target int64) (n int, cost int64) {
 	for ; n < len(pins); n++ {
-		p := pins[n]
-		more := min((latest-p.position)*perEvent, whole) + p.own
+		older := pins[n]
+		more := p.nodes(max(0, newer.position-older.position)) + min(max(0, newer.shed-older.shed), p.indexes) + older.own
 		if cost+more > target {
 			break
 		}
-		latest, cost = p.position, cost+more
+		newer, cost = older, cost+more
 	}
 	return n, cost
 }
@@ -81,16 +92,18 @@ func (c *Cache) shrinkSnapshots(target int64) {
 	starting := c.dispatcher.pins()
 	c.mu.Lock()
 	latest := c.Snapshot()
-	whole, perEvent := int64(latest.entries.Len())*keySlotSize, int64(keySlotSize+len(latest.indexes)*indexSlotSize)*leafSlots
+	entries := latest.entries.Len()
+	prices := pinPrices{
+		perEvent: int64(keySlotSize+len(latest.indexes)*indexSlotSize) * leafSlots,
+		whole:    int64(entries) * keySlotSize,
+		indexes:  maxIndexes * indexBytes(entries),
+	}
 	for _, x := range latest.indexes {
-		whole += indexBytes(x.Len())
+		prices.whole += indexBytes(x.Len())
 	}
 	fit := func(pins []pin) (int, int64) {
-		for i := range pins {
-			pins[i].position = min(pins[i].position, latest.position)
-		}
-		slices.SortFunc(pins, func(a, b pin) int { return cmp.Compare(b.position, a.position) })
-		return affordable(pins, latest.position, perEvent, whole, target)
+		slices.SortFunc(pins, func(a, b pin) int { return cmp.Or(cmp.Compare(b.position, a.position), cmp.Compare(b.shed, a.shed)) })
+		return prices.affordable(pins, pin{position: latest.position, shed: latest.shed}, target)
 	}
 	var pins []pin
 	var n int
@@ -98,7 +111,7 @@ func (c *Cache) shrinkSnapshots(target int64) {
 	for ; ; c.kept = slices.Delete(c.kept, 0, 1) {
 		pins = slices.Clone(starting)
 		for _, k := range c.kept {
-			pins = append(pins, pin{position: k.position})
+			pins = append(pins, pin{position: k.position + k.undone, shed: k.shed, own: prices.nodes(k.undone)})
 		}
 		if n, cost = fit(pins); n == len(pins) || len(c.kept) == 0 {
 			break
@@ -123,7 +136,7 @@ func (d *dispatcher) pins() (pins []pin) {
 	defer d.mu.Unlock()
 	for w := range d.behind {
 		if w.holdsSnapshot.Load() {
-			pins = append(pins, pin{position: w.openedAt, own: w.ownBytes, watcher: w})
+			pins = append(pins, pin{position: w.openedAt, shed: w.shedAtOpen, own: w.ownBytes, watcher: w})
 		}
 	}
 	return pins

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	goruntime "runtime"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -164,9 +165,10 @@ func TestIndexesAndOldSnapshotsGiveWay(t *testing.T) {
 }
 
 func TestWhatOldSnapshotsCost(t *testing.T) {
-	pins := []pin{{position: 100}, {position: 90}, {position: 90, own: 5}, {position: 0}}
-	for target, want := range map[int64][2]int64{0: {1, 0}, 104: {2, 100}, 105: {3, 105}, 1000: {4, 605}} {
-		if n, cost := affordable(pins, 100, 10, 500, target); [2]int64{int64(n), cost} != want {
+	pins := []pin{{position: 100}, {position: 90}, {position: 90, own: 5}, {position: 0, shed: -9000}}
+	prices := pinPrices{perEvent: 10, whole: 500, indexes: 70}
+	for target, want := range map[int64][2]int64{0: {1, 0}, 104: {2, 100}, 105: {3, 105}, 1000: {4, 675}} {
+		if n, cost := prices.affordable(pins, pin{position: 100}, target); [2]int64{int64(n), cost} != want {
 			t.Errorf("within %d: %d pins for %d bytes, want %v", target, n, cost, want)
 		}
 	}
@@ -181,6 +183,118 @@ func TestAnObjectThatHardlyPacksIsHeldOnce(t *testing.T) {
 		f.Borrow(f.all()).Return()
 		if got := f.Stats(); got.DecodedBytes > got.EntryBytes/10 {
 			t.Errorf("after a list: %+v", got)
+		}
+	})
+}
+
+func TestEventsThatHistoryHasAreNotWithdrawnFromBehindABookmark(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(2<<20), 0)
+		f.rewrite(30, 128<<10, func() {})
+		w := f.watch(WatchRequest{Initial: true, EndBookmark: true, Selector: selectorOf(t, prefix, "n=noisy")})
+		<-w.ResultChan()
+		f.rewrite(2, 128<<10, func() {})
+		time.Sleep(5 * maxTick)
+		if got := drain(w); len(got) != 3 || got[0] != "END 31" {
+			t.Errorf("got %q", got)
+		}
+	})
+}
+
+func TestARequestsBookmarksStandBehindNoEvent(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 2)
+		w, err := f.Watch(overHTTP(t), WatchRequest{Selector: f.Everything(), Initial: true, EndBookmark: true, Bookmarks: true})
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, bookmark := range []string{"END", "BOOKMARK"} {
+			time.Sleep(2 * f.config.BookmarkInterval)
+			if got := drain(w); len(got) != 2 {
+				t.Fatalf("before %s: %q", bookmark, got)
+			}
+			time.Sleep(2 * maxTick)
+			if got := drain(w); len(got) == 0 || !strings.HasPrefix(got[0], bookmark) {
+				t.Fatalf("got %q, want %s", got, bookmark)
+			}
+			f.churn(2)
+		}
+	})
+}
+
+func TestATricklingClientLosesItsBacklog(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(2<<20), 0)
+		w := f.watch(WatchRequest{After: 1})
+		versions := f.rewrite(200, 128<<10, func() {})
+		for deadline := time.Now().Add(tricklingAfter + 3*maxTick); time.Now().Before(deadline); time.Sleep(stalledAfter / 2) {
+			<-w.ResultChan()
+		}
+		if got, events := alive(versions), f.Stats().HistoryEvents; got > events+1 {
+			t.Errorf("%d versions are alive, with %d events in history", got, events)
+		}
+		goruntime.KeepAlive(w)
+	})
+}
+
+func TestManyLightBacklogsStayWithinTheBudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const budget, size = 4 << 20, 8 << 10
+		f := start(t, withBudget(budget), 0)
+		var versions []weak.Pointer[Entry]
+		for i := range 1000 {
+			o := noisy(fmt.Sprint("ns/", i), size)
+			f.watch(WatchRequest{After: f.Snapshot().revision, Selector: selectorOf(t, prefix, fmt.Sprint("n=", i))})
+			o.Labels["n"] = fmt.Sprint(i)
+			f.put(o)
+			versions = append(versions, weak.Make(f.Snapshot().Get(keyOf(o))))
+			f.put(newThing(fmt.Sprint("ns/", i), fmt.Sprint("n=", i)))
+		}
+		f.rewrite(50, 128<<10, func() {})
+		time.Sleep(3 * maxTick)
+		synctest.Wait()
+		if got := alive(versions); got*size > budget/8 {
+			t.Errorf("stalled clients keep %d versions alive", got)
+		}
+	})
+}
+
+func TestOldSnapshotsPayForWhatTheyAloneHold(t *testing.T) {
+	const things = 2000
+	for name, hold := range map[string]func(*fixture){
+		"a dropped index": func(f *fixture) {
+			f.Index(selectorOf(f.t, prefix, "n=1"))
+			f.Keep(f.Snapshot())
+			f.dropIndexes(f.indexer.leastWantedFirst(f.Snapshot().indexes)...)
+		},
+		"nodes copied in going back": func(f *fixture) {
+			f.churn(100)
+			for revision := range int64(maxKept) {
+				f.Keep(f.At(2 + revision))
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f := start(t, testConfig(), things)
+				hold(f)
+				time.Sleep(2 * maxTick)
+				if got := f.Stats().SnapshotBytes; got < indexBytes(things) {
+					t.Errorf("%d bytes are charged", got)
+				}
+			})
+		})
+	}
+}
+
+func TestBackfilledCopiesAreCharged(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size = 64 << 10
+		f := start(t, testConfig(), 0)
+		o := noisy("ns/gone", size)
+		f.Backfill([]Change{{Key: keyOf(o), Revision: 1, Created: true, Entry: f.entry(o, 1)}}, 0, 1)
+		if got := f.Stats().HistoryBytes; got < size/2 {
+			t.Errorf("history is charged %d bytes", got)
 		}
 	})
 }

@@ -88,6 +88,16 @@ func (o *origin) end(l *lease) {
 	o.charge(l, -l.size)
 }
 
+// drop ends one lease before its time.
+func (o *origin) drop(l *lease) {
+	o.mu.Lock()
+	if l.list != nil {
+		o.end(l)
+	}
+	o.mu.Unlock()
+	l.tenant.Evict()
+}
+
 // evict calls step under the lock until it returns false, and lets go of the lock now and then.
 // step hands over the leases that are to end.
 func (o *origin) evict(step func(drop func(*lease)) (more bool)) {

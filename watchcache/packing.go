@@ -110,7 +110,7 @@ func (c *Cache) repack(floor int64) {
 		for _, s := range group {
 			// A decoded object points into the old base.
 			if f, _ := s.Owner.find(decodedForm); f != nil {
-				f.Evict()
+				c.origin.drop(&f.lease)
 			}
 		}
 	}

@@ -115,6 +115,7 @@ func (c *Cache) forkAfter(revision int64) (*Snapshot, int64) {
 }
 
 func (c *contents) undo(events []*event) {
+	c.undone += int64(len(events))
 	for _, ev := range slices.Backward(events) {
 		c.set(ev.key(), ev.before)
 	}
@@ -144,7 +145,7 @@ func (c *Cache) Backfill(changes []Change, floor, upTo int64) {
 	for i, change := range changes {
 		events[i] = &event{before: change.Previous, after: change.Entry, revision: change.Revision, time: now}
 	}
-	c.footprint.backfill(events)
+	c.footprint.backfill(events, c.Snapshot())
 	c.history.prepend(events, floor, upTo)
 	c.settle()
 	c.activity.signal()

@@ -14,6 +14,9 @@ type contents struct {
 	storedBytes int64
 	// heals counts the entries that were replaced without an event.
 	heals int64
+	// shed is the bytes of all indexes that have been dropped, which older snapshots may still hold.
+	// undone counts the events that were undone on the way from a published snapshot to this one.
+	shed, undone int64
 }
 
 func (c *contents) fork() contents {
@@ -47,6 +50,16 @@ func (c *contents) set(key string, e *Entry) *Entry {
 		index.replace(old, e)
 	}
 	return old
+}
+
+func (c *contents) removeIndexes(attributes ...attribute) {
+	c.indexes = slices.DeleteFunc(c.indexes, func(x index) bool {
+		gone := slices.Contains(attributes, x.attribute)
+		if gone {
+			c.shed += indexBytes(x.Len())
+		}
+		return gone
+	})
 }
 
 // Snapshot is the resource at one revision. It never changes.

@@ -11,6 +11,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
+	apirequest "k8s.io/apiserver/pkg/endpoints/request"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
@@ -77,10 +78,10 @@ type Watcher struct {
 	ctx    context.Context
 	cancel context.CancelFunc
 	after  int64
-	// bookmarked says that the client asked for bookmarks.
-	bookmarked bool
-	// openedAt is where history ended when the watch began.
-	openedAt int64
+	// bookmarked says that the client asked for bookmarks, and remote that the watch is an API request's.
+	bookmarked, remote bool
+	// openedAt is where history ended when the watch began, and shedAtOpen is contents.shed then.
+	openedAt, shedAtOpen int64
 
 	// bell is nil if dispatch evaluates the selector.
 	bell *bell
@@ -130,6 +131,7 @@ func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, erro
 	}
 	w := &Watcher{dispatcher: d, selector: selector, client: quota.ClientOf(ctx), result: make(chan watch.Event, buffer), revisionEnd: math.MinInt64}
 	w.ctx, w.cancel = context.WithCancel(ctx)
+	_, w.remote = apirequest.RequestInfoFrom(ctx)
 	w.voided, w.ownBytes = new(atomic.Bool), c.Snapshot().adopt(request.Entries)
 	s, nextBookmark, err := c.admit(w, request, selector.identity())
 	if errors.Is(err, errCoversUnreadable) {
@@ -179,8 +181,9 @@ func (c *Cache) admit(w *Watcher, request WatchRequest, identity string) (s *Sna
 	}
 
 	d.audience.add(w, identity)
-	w.bell, w.openedAt, w.bookmarked = w.group.bell, s.position, request.Bookmarks
+	w.bell, w.openedAt, w.shedAtOpen, w.bookmarked = w.group.bell, s.position, s.shed, request.Bookmarks
 	d.counts[starting]++
+	d.backlogs.share(d.counts[starting] + d.counts[live] + d.counts[selfServed] + d.counts[lagging])
 	if w.selector.shard != nil {
 		stock.RecordShardedWatchStarted(d.config.Resource)
 	}

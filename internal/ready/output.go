@@ -75,8 +75,8 @@ func (o *Output) addBlock(block *gzipjoin.Piece) {
 func (o *Output) addItem(r *reader, it item) {
 	if o.err == nil {
 		o.err = r.read(it, o.wire())
+		o.added(it.size())
 	}
-	o.added(it.size())
 }
 
 // wire returns the buffer for the next bytes as they go to the client.

@@ -262,3 +262,12 @@ func TestWhatDoesNotCompressIsOnlyLent(t *testing.T) {
 	}
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
 }
+
+func TestAnOutputThatFailsAtASeparatorKeepsItsError(t *testing.T) {
+	r, w := io.Pipe()
+	expect.NoError(t, r.Close())
+	out := NewOutput(w, false)
+	out.add(make([]byte, writeSize))
+	out.addItem(new(reader), item{})
+	expect.Equal(t, "the write's error", errors.Is(out.Close(), ErrWrite), true)
+}

@@ -70,8 +70,8 @@ type format struct {
 // negotiate returns the format that a server with these media types chooses. With only the one
 // that it did choose, that is certain: an earlier clause for that type would have suited the server too.
 func negotiate(req *http.Request, unstructured bool, mediaTypes ...string) format {
-	// Whether a Table is chosen depends on the registry.
-	if strings.Contains(req.Header.Get("Accept"), "Table") {
+	// Whether a Table is chosen depends on the registry, and the parameter sv on the handler's scope.
+	if accept := req.Header.Get("Accept"); strings.Contains(accept, "Table") || strings.Contains(accept, "sv") {
 		return format{}
 	}
 	options, info, err := negotiation.NegotiateOutputMediaType(req, offer(mediaTypes...), endpoint{&handlers.RequestScope{}, unstructured})

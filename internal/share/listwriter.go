@@ -72,8 +72,13 @@ func (w *listWriter) finish() ending {
 	switch {
 	case errors.Is(w.err, ready.ErrWrite):
 		return sent
-	// Nobody is waiting for the ordinary path once the request has ended.
-	case w.taken.started || ctx.Err() != nil:
+	// The client has left, or the server's timeout has answered it. An abort would be audited as a panic.
+	case ctx.Err() != nil:
+		if !w.taken.started {
+			w.ResponseWriter.WriteHeader(http.StatusGatewayTimeout)
+		}
+		return sent
+	case w.taken.started:
 		return broken
 	}
 	return unsent

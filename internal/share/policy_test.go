@@ -74,6 +74,7 @@ func TestNegotiate(t *testing.T) {
 		{accept: json + ";as=Invented;g=meta.k8s.io;v=v1," + json, want: format{accept: json}},
 		{accept: json + ";as=Table;g=meta.k8s.io;v=v1," + json},
 		{accept: "application/yaml," + json},
+		{accept: json + metadata + ";sv=v1," + json},
 		{accept: "text/html"},
 	} {
 		req := httptest.NewRequest(http.MethodGet, "/", nil)

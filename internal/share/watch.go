@@ -32,22 +32,19 @@ func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) watc
 	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && x.takeOverGzip(features.WatchListCompression)
 	filtered := !opts.Predicate.Empty()
 	return func(ctx context.Context, entries iter.Seq[*watchcache.Entry], send func(watch.Event) error) (sent int, err error) {
-		var written chan struct{} // of the last bundle
 		for stage := range ready.Stages(watchcache.Shareables(entries), filtered) {
-			// The channel would take every bundle at once. The watch would then count as started,
-			// and give up its seats in priority and fairness before the work was done.
-			if written != nil {
-				select {
-				case <-written:
-				case <-ctx.Done():
-					return sent, context.Cause(ctx)
-				}
-			}
-			written = make(chan struct{})
+			written := make(chan struct{})
 			if err := send(watch.Event{Type: watch.Added, Object: &bundle{x: x, resource: r, stage: stage, written: written}}); err != nil {
 				return sent, err
 			}
 			sent += stage.Len()
+			// The channel would take every bundle at once. The watch would then count as started,
+			// and give up its seats in priority and fairness before the work was done.
+			select {
+			case <-written:
+			case <-ctx.Done():
+				return sent, context.Cause(ctx)
+			}
 		}
 		return sent, nil
 	}
@@ -81,7 +78,7 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 		err = b.encodeEach(encode, framer)
 	}
 	if err != nil {
-		if b.resource.failed(ctx, err); errors.Is(err, ready.ErrWrite) {
+		if b.resource.failed(ctx, err); errors.Is(err, ready.ErrWrite) || ctx.Err() != nil {
 			return err
 		}
 		// The handler would end the stream cleanly, and a client without bookmarks could not tell.

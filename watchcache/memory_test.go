@@ -239,7 +239,7 @@ func TestATricklingClientLosesItsBacklog(t *testing.T) {
 
 func TestManyLightBacklogsStayWithinTheBudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const budget, size = 4 << 20, 8 << 10
+		const budget, size = 8 << 20, 8 << 10
 		f := start(t, withBudget(budget), 0)
 		var versions []weak.Pointer[Entry]
 		for i := range 1000 {
@@ -250,7 +250,7 @@ func TestManyLightBacklogsStayWithinTheBudget(t *testing.T) {
 			versions = append(versions, weak.Make(f.Snapshot().Get(keyOf(o))))
 			f.put(newThing(fmt.Sprint("ns/", i), fmt.Sprint("n=", i)))
 		}
-		f.rewrite(50, 128<<10, func() {})
+		f.rewrite(100, 128<<10, func() {})
 		time.Sleep(3 * maxTick)
 		synctest.Wait()
 		if got := alive(versions); got*size > budget/8 {

@@ -126,6 +126,8 @@ func (u Unit) scale(value float64) (float64, string) {
 		return 1, "/s"
 	case u == Bytes && value >= 1e6:
 		return 1e6, " MB"
+	case u == Bytes && value >= 1e3:
+		return 1e3, " KB"
 	case u == Seconds && value < 1e-3:
 		return 1e-6, " µs"
 	case u == Seconds && value < 1:

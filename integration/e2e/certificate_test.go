@@ -10,14 +10,13 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"net"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
 	"k8s.io/client-go/util/keyutil"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 // certificate is self-signed, so certFile is also its CA.
@@ -47,13 +46,5 @@ func newCertificate(t *testing.T, name string) certificate {
 	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(key)
 	expect.NoError(t, err)
 	certPEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-	return certificate{certFile: writeFile(t, string(certPEM)), keyFile: writeFile(t, string(keyPEM)), pem: certPEM}
-}
-
-// writeFile returns the path of a new temporary file.
-func writeFile(t *testing.T, content string) string {
-	t.Helper()
-	path := filepath.Join(t.TempDir(), "file")
-	expect.NoError(t, os.WriteFile(path, []byte(content), 0o600))
-	return path
+	return certificate{certFile: program.WriteFile(t, string(certPEM)), keyFile: program.WriteFile(t, string(keyPEM)), pem: certPEM}
 }

@@ -23,6 +23,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 const manifests = "../../example/deploy"
@@ -41,11 +42,11 @@ type cluster struct {
 
 	// admin is in system:masters, sailor starts with no rights, and
 	// serviceAccount has only what the manifests grant.
-	admin, sailor, serviceAccount *user
+	admin, sailor, serviceAccount *program.User
 }
 
 type replica struct {
-	*process
+	*program.Process
 	address string
 }
 
@@ -62,8 +63,8 @@ func startCluster(t *testing.T) *cluster {
 	c.admin, c.sailor = c.newUser(rand.Text()), c.newUser(rand.Text())
 	c.startKubeAPIServer()
 
-	c.admin.run(t, "apply", "-f", filepath.Join(manifests, "0-namespace.yaml"), "-f", filepath.Join(manifests, "1-rbac.yaml"))
-	c.serviceAccount = c.newUser(c.admin.run(t, "create", "token", "crowsnest-example", "--namespace=crowsnest-example"))
+	c.admin.Run(t, "apply", "-f", filepath.Join(manifests, "0-namespace.yaml"), "-f", filepath.Join(manifests, "1-rbac.yaml"))
+	c.serviceAccount = c.newUser(c.admin.Run(t, "create", "token", "crowsnest-example", "--namespace=crowsnest-example"))
 	for i := range c.replicas {
 		c.replicas[i] = c.startReplica(t)
 	}
@@ -71,17 +72,21 @@ func startCluster(t *testing.T) *cluster {
 	return c
 }
 
+func (c *cluster) newUser(token string) *program.User {
+	return program.NewUser(c.t, "https://"+c.address, c.ca.pem, token)
+}
+
 func (c *cluster) startKubeAPIServer() {
 	t := c.t
 	proxy, signer := newCertificate(t, "front-proxy"), newCertificate(t, "service-accounts")
-	tokens := fmt.Sprintf("%s,admin,1,system:masters\n%s,sailor,2\n", c.admin.token, c.sailor.token)
-	server := spawn(t, exec.Command("kube-apiserver",
+	tokens := fmt.Sprintf("%s,admin,1,system:masters\n%s,sailor,2\n", c.admin.Token, c.sailor.Token)
+	server := program.Spawn(t, exec.Command("kube-apiserver",
 		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port="+portOf(t, c.address),
 		"--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24",
 		"--etcd-servers="+c.etcd,
 		"--tls-cert-file="+c.ca.certFile, "--tls-private-key-file="+c.ca.keyFile,
 		"--client-ca-file="+newCertificate(t, "clients").certFile,
-		"--token-auth-file="+writeFile(t, tokens), "--authorization-mode=RBAC",
+		"--token-auth-file="+program.WriteFile(t, tokens), "--authorization-mode=RBAC",
 		"--service-account-issuer=https://"+c.address,
 		"--service-account-key-file="+signer.certFile, "--service-account-signing-key-file="+signer.keyFile,
 		"--proxy-client-cert-file="+proxy.certFile, "--proxy-client-key-file="+proxy.keyFile,
@@ -91,7 +96,7 @@ func (c *cluster) startKubeAPIServer() {
 	))
 	// The ConfigMap, which the replicas need, may be published after /readyz passes.
 	for _, path := range []string{"/readyz", "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"} {
-		server.until(t, func() error { return wantStatus(c.admin.config(), path, http.StatusOK) })
+		server.Until(t, func() error { return wantStatus(c.admin.Config(), path, http.StatusOK) })
 	}
 }
 
@@ -109,14 +114,14 @@ func (c *cluster) startReplica(t *testing.T) *replica {
 	args := slices.DeleteFunc(container.Args, func(arg string) bool {
 		return strings.HasPrefix(arg, "--etcd-") || strings.HasPrefix(arg, "--bind-address")
 	})
-	kubeconfig := c.serviceAccount.kubeconfig
-	r.process = spawn(c.t, exec.Command(c.binary, append(args,
+	kubeconfig := c.serviceAccount.Kubeconfig
+	r.Process = program.Spawn(c.t, exec.Command(c.binary, append(args,
 		"--bind-address=127.0.0.1", "--secure-port="+portOf(t, r.address), "--etcd-servers="+c.etcd,
 		"--tls-cert-file="+c.serving.certFile, "--tls-private-key-file="+c.serving.keyFile,
 		"--kubeconfig="+kubeconfig, "--authentication-kubeconfig="+kubeconfig, "--authorization-kubeconfig="+kubeconfig,
 	)...))
 	for _, path := range []string{container.ReadinessProbe.HTTPGet.Path, container.LivenessProbe.HTTPGet.Path} {
-		r.until(t, func() error { return wantStatus(c.direct(r, ""), path, http.StatusOK) })
+		r.Until(t, func() error { return wantStatus(c.direct(r, ""), path, http.StatusOK) })
 	}
 	c.balancer.add(r.address)
 	return r
@@ -128,7 +133,7 @@ func (c *cluster) rollingRestart(t *testing.T) {
 	for i, old := range c.replicas {
 		c.replicas[i] = c.startReplica(t)
 		c.balancer.remove(old.address)
-		old.stop(t, syscall.SIGTERM)
+		old.Stop(t, syscall.SIGTERM)
 	}
 }
 
@@ -136,18 +141,18 @@ func (c *cluster) rollingRestart(t *testing.T) {
 // balancer replaces the shipped Service, whose cluster IP leads nowhere here.
 func (c *cluster) register() {
 	t := c.t
-	c.admin.run(t, "create", "service", "externalname", "crowsnest-example", "--namespace=crowsnest-example", "--external-name=127.0.0.1")
+	c.admin.Run(t, "create", "service", "externalname", "crowsnest-example", "--namespace=crowsnest-example", "--external-name=127.0.0.1")
 	patch := fmt.Sprintf(`{"spec":{"caBundle":%q,"service":{"port":%d}}}`, base64.StdEncoding.EncodeToString(c.serving.pem), c.balancer.port())
-	apiService := c.admin.run(t, "patch", "--local", "-f", filepath.Join(manifests, "4-apiservice.yaml"), "--type=merge", "-p", patch, "-o", "yaml")
-	c.admin.run(t, "apply", "-f", writeFile(t, apiService))
-	c.admin.run(t, "wait", "--for=condition=Available", "apiservice/v1alpha1.fleet.example.com", "--timeout=1m")
+	apiService := c.admin.Run(t, "patch", "--local", "-f", filepath.Join(manifests, "4-apiservice.yaml"), "--type=merge", "-p", patch, "-o", "yaml")
+	c.admin.Run(t, "apply", "-f", program.WriteFile(t, apiService))
+	c.admin.Run(t, "wait", "--for=condition=Available", "apiservice/v1alpha1.fleet.example.com", "--timeout=1m")
 
 	// The kube-apiserver fetches discovery and OpenAPI in the background.
 	testenv.Eventually(t, func() error {
-		return wantStatus(c.admin.config(), "/openapi/v3/apis/fleet.example.com/v1alpha1", http.StatusOK)
+		return wantStatus(c.admin.Config(), "/openapi/v3/apis/fleet.example.com/v1alpha1", http.StatusOK)
 	})
 	testenv.Eventually(t, func() error {
-		_, err := c.admin.try("get", "ships")
+		_, err := c.admin.Try("get", "ships")
 		return err
 	})
 }

@@ -25,11 +25,12 @@ import (
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 func testRollingRestart(t *testing.T, c *cluster, namespace string) {
-	c.admin.run(t, "apply", "-f", writeFile(t, ship("name: tern", "")))
-	ships := dynamic.NewForConfigOrDie(c.admin.config()).Resource(v1alpha1.Ships).Namespace(namespace)
+	c.admin.Run(t, "apply", "-f", program.WriteFile(t, ship("name: tern", "")))
+	ships := dynamic.NewForConfigOrDie(c.admin.Config()).Resource(v1alpha1.Ships).Namespace(namespace)
 	// Each write makes a new generation, so the informer must see 1, 2, 3 and so on.
 	generation := int64(1)
 	write := func() error {
@@ -44,7 +45,7 @@ func testRollingRestart(t *testing.T, c *cluster, namespace string) {
 
 	// etcd moves on while the ships are quiet, so the informer reaches the new replicas
 	// with a revision from before their fill. This is where the stock cacher answers 410.
-	c.admin.run(t, "create", "configmap", "unrelated")
+	c.admin.Run(t, "create", "configmap", "unrelated")
 	c.rollingRestart(t)
 	expect.NoError(t, write())
 	informer.expect(t, generation)
@@ -87,9 +88,9 @@ type informer struct {
 	generations []int64
 }
 
-func startInformer(t *testing.T, u *user, namespace string) *informer {
+func startInformer(t *testing.T, u *program.User, namespace string) *informer {
 	i := &informer{}
-	config := u.config()
+	config := u.Config()
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		i.next = next
 		return i

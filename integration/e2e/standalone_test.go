@@ -6,33 +6,27 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 // TestPrintedCommands pastes into a shell what "make run" prints, then presses Ctrl-C with the watches open.
 func TestPrintedCommands(t *testing.T) {
-	server := spawn(t, exec.Command(buildExample(t), "--secure-port=0", "--data-dir="+filepath.Join(t.TempDir(), "it's quoted")))
-	paste := func(pattern string) *process {
-		pattern = `^  ` + pattern + `.*$`
-		server.expect(t, pattern)
-		cmd := exec.Command("sh", "-c", "exec "+regexp.MustCompile(`(?m)`+pattern).FindString(server.String()))
-		cmd.Env = append(os.Environ(), "HOME="+t.TempDir())
-		return spawn(t, cmd)
-	}
+	server := program.Spawn(t, exec.Command(buildExample(t), "--secure-port=0", "--data-dir="+filepath.Join(t.TempDir(), "it's quoted")))
 
-	watches := []*process{paste(`curl .*sendInitialEvents`), paste(`kubectl .* get --raw`)}
+	watches := []*program.Process{server.Paste(t, `curl .*sendInitialEvents`), server.Paste(t, `kubectl .* get --raw`)}
 	for _, watch := range watches {
-		watch.expect(t, `"ADDED".*"albatross"`, `"ADDED".*"petrel"`, `"ADDED".*"tern"`, `"BOOKMARK".*initial-events-end`)
+		watch.Expect(t, `"ADDED".*"albatross"`, `"ADDED".*"petrel"`, `"ADDED".*"tern"`, `"BOOKMARK".*initial-events-end`)
 	}
-	paste(`kubectl .* annotate`).succeeds(t)
+	server.Paste(t, `kubectl .* annotate`).Succeeds(t)
 	for _, watch := range watches {
-		watch.expect(t, `"BOOKMARK"`, `"MODIFIED".*"tern".*"seen"`)
+		watch.Expect(t, `"BOOKMARK"`, `"MODIFIED".*"tern".*"seen"`)
 	}
-	paste(`kubectl .* get ships`).expect(t, `^NAME +HARBOR`, `^albatross +bergen +12 `)
+	server.Paste(t, `kubectl .* get ships`).Expect(t, `^NAME +HARBOR`, `^albatross +bergen +12 `)
 
-	server.stop(t, os.Interrupt)
+	server.Stop(t, os.Interrupt)
 	for _, watch := range watches {
-		watch.succeeds(t)
+		watch.Succeeds(t)
 	}
 }

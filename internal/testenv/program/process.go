@@ -1,6 +1,4 @@
-//go:build e2e
-
-package e2e
+package program
 
 import (
 	"bytes"
@@ -14,11 +12,10 @@ import (
 	"time"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
-// process is a program that runs beside the test.
-type process struct {
+// Process is a program that runs beside the test.
+type Process struct {
 	cmd    *exec.Cmd
 	exited chan struct{}
 	err    error // written before exited is closed
@@ -27,10 +24,10 @@ type process struct {
 	output bytes.Buffer
 }
 
-// spawn starts cmd. It is killed when t ends, and its last lines are shown if t failed.
-func spawn(t *testing.T, cmd *exec.Cmd) *process {
+// Spawn starts cmd. It is killed when t ends, and its last lines are shown if t failed.
+func Spawn(t *testing.T, cmd *exec.Cmd) *Process {
 	t.Helper()
-	p := &process{cmd: cmd, exited: make(chan struct{})}
+	p := &Process{cmd: cmd, exited: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr = p, p
 	expect.NoError(t, cmd.Start())
 	go func() {
@@ -48,23 +45,23 @@ func spawn(t *testing.T, cmd *exec.Cmd) *process {
 	return p
 }
 
-func (p *process) Write(data []byte) (int, error) {
+func (p *Process) Write(data []byte) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.output.Write(data)
 }
 
 // String returns all that the process has printed.
-func (p *process) String() string {
+func (p *Process) String() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.output.String()
 }
 
-// until polls condition, and gives up at once if the process exits without meeting it.
-func (p *process) until(t *testing.T, condition func() error) {
+// Until polls condition, and gives up at once if the process exits without meeting it.
+func (p *Process) Until(t *testing.T, condition func() error) {
 	t.Helper()
-	testenv.Eventually(t, func() error {
+	Eventually(t, func() error {
 		select {
 		case <-p.exited:
 			if err := condition(); err != nil {
@@ -77,11 +74,11 @@ func (p *process) until(t *testing.T, condition func() error) {
 	})
 }
 
-// expect waits for lines that match the patterns in this order. Others may come between them.
-func (p *process) expect(t *testing.T, patterns ...string) {
+// Expect waits for lines that match the patterns in this order. Others may come between them.
+func (p *Process) Expect(t *testing.T, patterns ...string) {
 	t.Helper()
 	lines := regexp.MustCompile(`(?m)` + strings.Join(patterns, `.*\n(?:.*\n)*?.*`))
-	p.until(t, func() error {
+	p.Until(t, func() error {
 		if !lines.MatchString(p.String()) {
 			return fmt.Errorf("no lines match %q", patterns)
 		}
@@ -89,12 +86,22 @@ func (p *process) expect(t *testing.T, patterns ...string) {
 	})
 }
 
-// succeeds waits for the process to exit with status 0.
-func (p *process) succeeds(t *testing.T) {
+// Paste waits for an indented line that starts with the pattern, and runs it in a shell.
+func (p *Process) Paste(t *testing.T, pattern string) *Process {
+	t.Helper()
+	pattern = `^  ` + pattern + `.*$`
+	p.Expect(t, pattern)
+	cmd := exec.Command("sh", "-c", "exec "+regexp.MustCompile(`(?m)`+pattern).FindString(p.String()))
+	cmd.Env = append(os.Environ(), "HOME="+t.TempDir())
+	return Spawn(t, cmd)
+}
+
+// Succeeds waits for the process to exit with status 0.
+func (p *Process) Succeeds(t *testing.T) {
 	t.Helper()
 	select {
 	case <-p.exited:
-	case <-time.After(testenv.Timeout):
+	case <-time.After(Timeout):
 		t.Fatalf("%s is still running", p.cmd.Path)
 	}
 	if p.err != nil {
@@ -102,9 +109,9 @@ func (p *process) succeeds(t *testing.T) {
 	}
 }
 
-// stop sends the signal and expects a clean exit.
-func (p *process) stop(t *testing.T, signal os.Signal) {
+// Stop sends the signal and expects a clean exit.
+func (p *Process) Stop(t *testing.T, signal os.Signal) {
 	t.Helper()
 	expect.NoError(t, p.cmd.Process.Signal(signal))
-	p.succeeds(t)
+	p.Succeeds(t)
 }

@@ -12,5 +12,7 @@
 //	cmd/crowsnest-example  the command
 //	deploy                 manifests and a Dockerfile
 //
+// Leave cmd/kube-run out of a copy: it lends internal/standalone to this repository's kube-apiserver.
+//
 // This package itself holds only the tests, which drive the server as its clients do.
 package example

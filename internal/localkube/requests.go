@@ -68,6 +68,15 @@ func (s *Server) Await(ctx context.Context, path string) ([]byte, error) {
 	}
 }
 
+// AwaitReady waits for /readyz, and for the namespace default, which the server creates in the background.
+func (s *Server) AwaitReady(ctx context.Context) error {
+	_, err := s.Await(ctx, "/readyz")
+	if err == nil {
+		_, err = s.Await(ctx, "/api/v1/namespaces/default")
+	}
+	return err
+}
+
 // Define makes sure that there is a namespaced custom resource of the given kind, and waits until
 // it is served. Its objects may hold anything, and can be selected by spec.nodeName.
 func (s *Server) Define(ctx context.Context, kind schema.GroupVersionKind) error {

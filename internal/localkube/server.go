@@ -1,14 +1,13 @@
-// Package localkube runs a crowsnest-apiserver binary on loopback, for its smoke test and the benchmark.
+// Package localkube runs a crowsnest-apiserver binary on loopback, for tests, the benchmark and "make kube-run".
 package localkube
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -26,6 +25,8 @@ type Config struct {
 	// Etcd is a client URL.
 	Etcd      string
 	Crowsnest bool
+	// Identity is made up if it is nil.
+	Identity *Identity
 	// Flags are added to those that a server on loopback needs.
 	Flags []string
 	// Log receives the server's output.
@@ -34,10 +35,7 @@ type Config struct {
 
 // A Server is a running process. On Linux it does not outlive its parent.
 type Server struct {
-	// URL is where it listens, and Token that of a member of system:masters.
-	URL, Token string
-	// Certificate and Key are what it serves with, as PEM.
-	Certificate, Key []byte
+	Identity
 	// Client trusts the server, and sends the token.
 	Client *http.Client
 	PID    int
@@ -48,33 +46,48 @@ type Server struct {
 	exitErr error // set before exited is closed
 }
 
-// Start returns once /readyz passes. The caller must call Stop or Kill.
-func Start(ctx context.Context, config Config) (_ *Server, err error) {
-	port, err := freePort()
+// Start returns once the server is ready. The caller must call Stop or Kill.
+func Start(ctx context.Context, config Config) (*Server, error) {
+	s, err := Launch(config)
 	if err != nil {
 		return nil, err
 	}
-	s := &Server{URL: "https://127.0.0.1:" + port, Token: rand.Text(), exited: make(chan struct{})}
-	if s.Certificate, s.Key, err = selfSigned(); err != nil {
-		return nil, err
-	}
-	if s.Client, err = rest.HTTPClientFor(s.RESTConfig()); err != nil {
-		return nil, err
-	}
-	if s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-"); err != nil {
-		return nil, err
-	}
-	if err := s.spawn(config, port); err != nil {
-		return nil, errors.Join(err, os.RemoveAll(s.dir))
-	}
-	if _, err := s.Await(ctx, "/readyz"); err != nil {
+	if err := s.AwaitReady(ctx); err != nil {
 		s.Kill()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Server) spawn(config Config, port string) error {
+// Launch is like Start, but returns before the server listens.
+func Launch(config Config) (_ *Server, err error) {
+	if config.Identity == nil {
+		address, err := FreeAddress(0)
+		if err != nil {
+			return nil, err
+		}
+		if config.Identity, err = NewIdentity(address.String()); err != nil {
+			return nil, err
+		}
+	}
+	s := &Server{Identity: *config.Identity, exited: make(chan struct{})}
+	if s.Client, err = rest.HTTPClientFor(s.RESTConfig()); err != nil {
+		return nil, err
+	}
+	if s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-"); err != nil {
+		return nil, err
+	}
+	if err := s.spawn(config); err != nil {
+		return nil, errors.Join(err, os.RemoveAll(s.dir))
+	}
+	return s, nil
+}
+
+func (s *Server) spawn(config Config) error {
+	address, err := url.Parse(s.URL)
+	if err != nil {
+		return err
+	}
 	certificate, key, tokens := filepath.Join(s.dir, "tls.crt"), filepath.Join(s.dir, "tls.key"), filepath.Join(s.dir, "tokens.csv")
 	for path, content := range map[string][]byte{certificate: s.Certificate, key: s.Key, tokens: []byte(s.Token + ",admin,1,system:masters\n")} {
 		if err := os.WriteFile(path, content, 0o600); err != nil {
@@ -83,14 +96,15 @@ func (s *Server) spawn(config Config, port string) error {
 	}
 	cmd := exec.Command(config.Binary, slices.Concat([]string{
 		"--crowsnest=" + strconv.FormatBool(config.Crowsnest), "--etcd-servers=" + config.Etcd,
-		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port=" + port,
+		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port=" + address.Port(),
 		"--endpoint-reconciler-type=none", // Endpoints may not hold a loopback address.
 		"--service-cluster-ip-range=10.0.0.0/24",
+		"--shutdown-watch-termination-grace-period=2s", // Otherwise an open watch holds up Stop for a minute.
 		"--tls-cert-file=" + certificate, "--tls-private-key-file=" + key,
 		"--token-auth-file=" + tokens, "--authorization-mode=RBAC",
 		"--service-account-issuer=https://127.0.0.1", "--service-account-key-file=" + key, "--service-account-signing-key-file=" + key,
 	}, config.Flags)...)
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = config.Log, config.Log, dieWithParent()
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = config.Log, config.Log, childAttributes()
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("%w; make crowsnest-apiserver builds it", err)
 	}
@@ -102,10 +116,8 @@ func (s *Server) spawn(config Config, port string) error {
 	return nil
 }
 
-// RESTConfig returns the configuration of a client with every right and no rate limit.
-func (s *Server) RESTConfig() *rest.Config {
-	return &rest.Config{Host: s.URL, BearerToken: s.Token, QPS: -1, TLSClientConfig: rest.TLSClientConfig{CAData: s.Certificate}}
-}
+// Exited is closed once the process has ended.
+func (s *Server) Exited() <-chan struct{} { return s.exited }
 
 // Stop shuts the server down in good order, and fails unless it exits with status 0.
 func (s *Server) Stop() error {
@@ -123,13 +135,4 @@ func (s *Server) end(signal os.Signal) {
 	defer overdue.Stop()
 	<-s.exited
 	_ = os.RemoveAll(s.dir)
-}
-
-// freePort is needed because the server takes --secure-port=0 to mean no port at all.
-func freePort() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
-	}
-	return strconv.Itoa(listener.Addr().(*net.TCPAddr).Port), listener.Close()
 }

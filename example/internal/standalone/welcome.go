@@ -12,27 +12,33 @@ import (
 func (a *Access) Welcome() string {
 	watch := "/apis/" + v1alpha1.GroupVersion.String() +
 		"/ships?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
-	kubectl := "kubectl --kubeconfig " + shellWord(a.Kubeconfig)
-	curl := "curl -sSN --cacert " + shellWord(a.CertFile) + " -H " + shellWord("@"+a.HeaderFile)
 	return fmt.Sprintf(`
 Serving on %[1]s. Press Ctrl-C to stop.
 
 Open the live page, past the browser's warning about the self-signed certificate:
 
-  %[6]s
+  %[5]s
 
 Watch the snapshot, the bookmark that ends it, and then live events, with either of:
 
-  %[2]s %[4]s
+  %[2]s
 
-  %[3]s get --raw %[5]s
+  %[3]s get --raw %[4]s
 
 Cause an event from another terminal, and see the ships as a table:
 
   %[3]s annotate ships --all --overwrite seen="$(date)"
   %[3]s get ships
 
-`, a.URL, curl, kubectl, shellWord(a.URL+watch), shellWord(watch), a.Page.Link())
+`, a.URL, a.Curl(watch), a.Kubectl(), shellWord(watch), a.Page.Link())
+}
+
+// Kubectl returns the start of a shell command that runs kubectl as the user.
+func (a *Access) Kubectl() string { return "kubectl --kubeconfig " + shellWord(a.Kubeconfig) }
+
+// Curl returns a shell command that gets a path as the user.
+func (a *Access) Curl(path string) string {
+	return "curl -sSN --cacert " + shellWord(a.CertFile) + " -H " + shellWord("@"+a.HeaderFile) + " " + shellWord(a.URL+path)
 }
 
 var plainWord = regexp.MustCompile(`^[\w@./:-]+$`)

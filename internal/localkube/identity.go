@@ -1,0 +1,40 @@
+package localkube
+
+import (
+	"crypto/rand"
+	"net"
+
+	"k8s.io/client-go/rest"
+)
+
+// Identity is what clients know of a server. One that starts with another's takes over its clients.
+type Identity struct {
+	// URL is where it listens, on 127.0.0.1, and Token that of a member of system:masters.
+	URL, Token string
+	// Certificate and Key are what it serves with, as PEM.
+	Certificate, Key []byte
+}
+
+// NewIdentity makes up a token and a certificate for a server at host:port.
+func NewIdentity(address string) (*Identity, error) {
+	certificate, key, err := selfSigned()
+	if err != nil {
+		return nil, err
+	}
+	return &Identity{URL: "https://" + address, Token: rand.Text(), Certificate: certificate, Key: key}, nil
+}
+
+// RESTConfig returns the configuration of a client with every right and no rate limit.
+func (i *Identity) RESTConfig() *rest.Config {
+	return &rest.Config{Host: i.URL, BearerToken: i.Token, QPS: -1, TLSClientConfig: rest.TLSClientConfig{CAData: i.Certificate}}
+}
+
+// FreeAddress returns a loopback address with the port, if that is free. For 0, which the server
+// takes to mean no port at all, it picks one.
+func FreeAddress(port int) (*net.TCPAddr, error) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port})
+	if err != nil {
+		return nil, err
+	}
+	return listener.Addr().(*net.TCPAddr), listener.Close()
+}

@@ -48,6 +48,22 @@ crowsnest-apiserver:
 apiserver-test: crowsnest-apiserver
 	go -C apiserver test -count=1 -timeout 20m ./smoke
 
+.PHONY: bin/kube-run
+bin/kube-run: crowsnest-apiserver
+	go build -o bin/ ./example/cmd/kube-run
+
+## Run that server on embedded etcd; pass flags as ARGS="--secure-port 7443 -- --crowsnest=false".
+.PHONY: kube-run
+kube-run: bin/kube-run
+	@exec bin/kube-run $(ARGS)
+
+## Test it on etcd and on kine, and run apiextensions-apiserver's tests; needs kubectl, kube-controller-manager, curl and a C compiler.
+.PHONY: kube-test
+KUBE_TEST = go test -tags kube -count=1 -timeout 30m
+kube-test: bin/kube-run bin/kine-0.17.8
+	$(KUBE_TEST) -p 1 ./integration/kube ./integration/apiextensions
+	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.17.8" $(KUBE_TEST) -skip '^TestKubeRun$$' ./integration/kube
+
 ## Measure Crowsnest beside the stock cacher (about 25 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench: crowsnest-apiserver

@@ -1,0 +1,38 @@
+//go:build kube
+
+package kube
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/crowsnest/crowsnest/internal/testenv/program"
+)
+
+// TestKubeRun pastes into a shell what "make kube-run" prints, presses Ctrl-C with the watch open,
+// and finds its Pod again after another start.
+func TestKubeRun(t *testing.T) {
+	t.Parallel()
+	dir := filepath.Join(t.TempDir(), "it's quoted")
+	start := func() *program.Process {
+		starting.Lock()
+		defer starting.Unlock()
+		p := program.Spawn(t, exec.Command("../../bin/kube-run", "--binary="+binary, "--secure-port=0", "--data-dir="+dir, "--", "--crowsnest-memory-budget=48Mi"))
+		p.Expect(t, `^Serving on https://127\.0\.0\.1:`)
+		return p
+	}
+
+	first := start()
+	watch := first.Paste(t, `kubectl .* --watch`)
+	first.Paste(t, `kubectl .* run`).Succeeds(t)
+	watch.Expect(t, `^tern +0/1 +Pending`)
+	first.Paste(t, `curl`).Expect(t, `"budget": 50331648`, `"resource": "pods"`)
+	first.Stop(t, os.Interrupt)
+	watch.Succeeds(t)
+
+	second := start()
+	second.Paste(t, `kubectl .* --watch`).Expect(t, `^tern +0/1 +Pending`)
+	second.Stop(t, os.Interrupt)
+}

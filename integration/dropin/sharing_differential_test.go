@@ -141,7 +141,7 @@ func (w *twins) write(r *rand.Rand, i, size int) request {
 
 func (w *twins) churn(ctx context.Context, r *rand.Rand) error {
 	i := r.IntN(objectsPerTwin)
-	change := w.write(r, i, r.IntN(1500))
+	change := w.write(r, i, r.IntN(3000))
 	if r.IntN(4) == 0 {
 		change = request{method: http.MethodDelete, path: w.collection(namespaces[i%len(namespaces)]) + fmt.Sprint("/object-", i)}
 	}
@@ -178,7 +178,7 @@ func (w *twins) selections() []string {
 func (w *twins) run(r *rand.Rand) {
 	t := w.t
 	for i := range objectsPerTwin {
-		w.shared.must(t, w.write(r, i, r.IntN(1500)))
+		w.shared.must(t, w.write(r, i, r.IntN(3000)))
 	}
 	var lists, watches []request
 	for _, selection := range w.selections() {
@@ -206,6 +206,17 @@ func (w *twins) run(r *rand.Rand) {
 			clients.Go(func() { w.compare(req) })
 		}
 		clients.Wait()
+	}
+
+	// The same requests again meet the runs that earlier ones deflated, of which a few are now stale.
+	for range 8 {
+		for range 2 {
+			expect.NoError(t, w.churn(t.Context(), r))
+		}
+		if size := w.compare(lists[1]); size <= 128<<10 {
+			t.Errorf("a list of %d bytes is not compressed", size)
+		}
+		w.compare(watches[9])
 	}
 
 	// During writes, they are asked for one revision.

@@ -1,6 +1,7 @@
 package share
 
 import (
+	"context"
 	"errors"
 	"net/http"
 
@@ -72,14 +73,15 @@ func (w *listWriter) finish() ending {
 	switch {
 	case errors.Is(w.err, ready.ErrWrite):
 		return sent
-	// The client has left, or the server's timeout has answered it. An abort would be audited as a panic.
-	case ctx.Err() != nil:
-		if !w.taken.started {
-			w.ResponseWriter.WriteHeader(http.StatusGatewayTimeout)
-		}
+	// An abort would be audited as a panic, which no client should be able to cause by leaving.
+	case w.taken.started && errors.Is(ctx.Err(), context.Canceled):
 		return sent
 	case w.taken.started:
 		return broken
+	// Nobody is waiting for the ordinary path once the request has ended.
+	case ctx.Err() != nil:
+		w.ResponseWriter.WriteHeader(http.StatusGatewayTimeout)
+		return sent
 	}
 	return unsent
 }

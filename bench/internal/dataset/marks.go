@@ -112,7 +112,8 @@ func markMeta(meta *metav1.ObjectMeta) template {
 	for i := range meta.ManagedFields {
 		meta.ManagedFields[i].APIVersion = apiVersionMark
 	}
-	meta.Namespace, meta.Name, meta.UID, meta.ResourceVersion, meta.SelfLink = namespaceMark, nameMark, uidMark, "", ""
+	meta.Namespace, meta.Name, meta.UID, meta.ResourceVersion = namespaceMark, nameMark, uidMark, ""
+	meta.SetSelfLink("")
 	metav1.SetMetaDataLabel(meta, IDLabel, idMark)
 	metav1.SetMetaDataAnnotation(meta, stampAnnotation, stampMark)
 	return template{stem: plainStem(stem), owner: hash(owner)}

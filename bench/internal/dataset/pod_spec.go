@@ -38,7 +38,7 @@ func newPod(r random) *corev1.Pod {
 		ObjectMeta: metav1.ObjectMeta{Name: owner.Name + "-" + r.word(5), GenerateName: owner.Name + "-", Labels: labels, OwnerReferences: []metav1.OwnerReference{owner}},
 		Spec: corev1.PodSpec{
 			RestartPolicy: corev1.RestartPolicyAlways, DNSPolicy: corev1.DNSClusterFirst, SchedulerName: corev1.DefaultSchedulerName,
-			ServiceAccountName: app, DeprecatedServiceAccount: app, SecurityContext: &corev1.PodSecurityContext{},
+			ServiceAccountName: app, DeprecatedServiceAccount: app, SecurityContext: &corev1.PodSecurityContext{}, //nolint:staticcheck // The server stores both names.
 			TerminationGracePeriodSeconds: new(int64(30)), EnableServiceLinks: new(true),
 		},
 	}

@@ -91,10 +91,10 @@ func (c *Cache) liveBytes() int64 {
 	s := c.Snapshot()
 	packed, _ := c.footprint.packer.Size()
 	size := int64(packed) + c.footprint.shells.Load() + c.origin.names.size.Load()
-	size += int64(s.entries.Len()+s.unreadable.Len()) * keySlotSize
+	size += int64(s.entries.Len()+s.unreadable.Len()) * slotSize
 	for _, x := range s.indexes {
 		if x.declared() {
-			size += int64(x.Len()) * indexSlotSize
+			size += int64(x.Len()) * slotSize
 		}
 	}
 	return size

@@ -29,7 +29,7 @@ type accounts struct{ indexes, snapshots, incoming *ledger.Account }
 // Incoming is the account for values on their way into the cache. It is of no use outside this module.
 func (c *Cache) Incoming() *ledger.Account { return c.accounts.incoming }
 
-func indexBytes(entries int) int64 { return int64(entries) * indexSlotSize }
+func indexBytes(entries int) int64 { return int64(entries) * slotSize }
 
 // chargeIndexes needs mu.
 func (c *Cache) chargeIndexes() {
@@ -94,8 +94,8 @@ func (c *Cache) shrinkSnapshots(target int64) {
 	latest := c.Snapshot()
 	entries := latest.entries.Len()
 	prices := pinPrices{
-		perEvent: int64(keySlotSize+len(latest.indexes)*indexSlotSize) * leafSlots,
-		whole:    int64(entries) * keySlotSize,
+		perEvent: int64(1+len(latest.indexes)) * slotSize * leafSlots,
+		whole:    int64(entries) * slotSize,
 		indexes:  maxIndexes * indexBytes(entries),
 	}
 	for _, x := range latest.indexes {

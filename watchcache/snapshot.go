@@ -32,19 +32,19 @@ func (c *contents) fork() contents {
 func (c *contents) set(key string, e *Entry) *Entry {
 	var old *Entry
 	if e == nil {
-		old, _ = c.entries.Delete(pivot(key))
+		old = c.entries.remove(key)
 	} else {
-		old, _ = c.entries.Set(e)
+		old = c.entries.put(e)
 		c.storedBytes += int64(e.storedSize)
 	}
 	if old != nil {
 		c.storedBytes -= int64(old.storedSize)
 		if old.unreadable != nil {
-			c.unreadable.Delete(old)
+			c.unreadable.remove(key)
 		}
 	}
 	if e != nil && e.unreadable != nil {
-		c.unreadable.Set(e)
+		c.unreadable.put(e)
 	}
 	for _, index := range c.indexes {
 		index.replace(old, e)
@@ -84,8 +84,7 @@ func (s *Snapshot) Size() (entries int, storedBytes int64) { return s.entries.Le
 
 // Get returns the key's entry, or nil.
 func (s *Snapshot) Get(key string) *Entry {
-	found, _ := s.entries.Get(pivot(key))
-	return found
+	return s.entries.get(key)
 }
 
 // Covered yields every entry in the selector's range, in key order, whether or not it matches or is readable.

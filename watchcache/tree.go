@@ -13,8 +13,8 @@ const (
 	// next write copy its path.
 	treeDegree = 16
 
-	// What one entry costs in each kind of tree, with the nodes and their spare room.
-	keySlotSize, indexSlotSize = 16, 48
+	// slotSize is what one entry costs in a tree, with the nodes and their spare room.
+	slotSize = 48
 )
 
 func newBTree[T any](less func(a, b T) bool) *btree.BTreeG[T] {
@@ -33,12 +33,29 @@ func rank[T any](t *btree.BTreeG[T], pivot T) int {
 func pivot(key string) *Entry { return &Entry{body: body{key: key}} }
 
 // keyTree is a copy-on-write set of entries. Any number of goroutines may read one that nobody writes.
+// Its slots have the key for their value, which spares a search half of its cache misses.
 type keyTree struct {
-	*btree.BTreeG[*Entry]
+	*btree.BTreeG[slot]
 }
 
 func newKeyTree() keyTree {
-	return keyTree{newBTree(func(a, b *Entry) bool { return a.key < b.key })}
+	return keyTree{newBTree(func(a, b slot) bool { return a.value < b.value })}
+}
+
+// get, put and remove return the entry that was there, or nil.
+func (t keyTree) get(key string) *Entry {
+	found, _ := t.Get(slot{value: key})
+	return found.entry
+}
+
+func (t keyTree) put(e *Entry) *Entry {
+	old, _ := t.Set(slot{e.key, e})
+	return old.entry
+}
+
+func (t keyTree) remove(key string) *Entry {
+	old, _ := t.Delete(slot{value: key})
+	return old.entry
 }
 
 // fork returns an independent copy in constant time. It does not disturb readers, but two
@@ -48,28 +65,29 @@ func (t keyTree) fork() keyTree { return keyTree{t.Copy()} }
 // between yields the entries whose keys are in [start, end).
 func (t keyTree) between(start, end string) iter.Seq[*Entry] {
 	return func(yield func(*Entry) bool) {
-		t.Ascend(pivot(start), func(e *Entry) bool { return e.key < end && yield(e) })
+		t.Ascend(slot{value: start}, func(s slot) bool { return s.value < end && yield(s.entry) })
 	}
 }
 
 // count is the length of between.
 func (t keyTree) count(start, end string) int {
-	return max(0, rank(t.BTreeG, pivot(end))-rank(t.BTreeG, pivot(start)))
+	return max(0, rank(t.BTreeG, slot{value: end})-rank(t.BTreeG, slot{value: start}))
 }
 
 // sample returns n entries from all over [start, end), which must not be empty. Steps of the
 // golden ratio do not fall in with any pattern in the keys.
 func (t keyTree) sample(start, end string, n int) []*Entry {
-	first, keys := rank(t.BTreeG, pivot(start)), t.count(start, end)
+	first, keys := rank(t.BTreeG, slot{value: start}), t.count(start, end)
 	sample := make([]*Entry, n)
 	for i := range sample {
 		_, along := math.Modf(float64(i) * math.Phi)
-		sample[i], _ = t.GetAt(first + int(along*float64(keys)))
+		s, _ := t.GetAt(first + int(along*float64(keys)))
+		sample[i] = s.entry
 	}
 	return sample
 }
 
-// slot files an entry under a value of some attribute.
+// slot files an entry under its key, or under a value of some attribute.
 type slot struct {
 	value string
 	entry *Entry
@@ -82,7 +100,7 @@ func (s slot) less(than slot) bool {
 	return s.entry.key < than.entry.key
 }
 
-// tree is a keyTree of slots.
+// tree is a keyTree that is ordered by an attribute first.
 type tree struct {
 	*btree.BTreeG[slot]
 }

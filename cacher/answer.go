@@ -35,6 +35,9 @@ func (s *store) answer(ctx context.Context, key string, r read, fromCache, fromE
 		m = foresee(r, s.condition(session))
 	}
 	if m == noMiss {
+		if r.verb == listVerb {
+			key = strings.TrimSuffix(key, "/") // as the registry gave it
+		}
 		var end func()
 		ctx, end = telemetry.Trace(ctx, spanNames[r.verb], s.cacheConfig.Resource, key)
 		defer end()

@@ -210,6 +210,7 @@ func TestARequestsBookmarksStandBehindNoEvent(t *testing.T) {
 		}
 		for _, bookmark := range []string{"END", "BOOKMARK"} {
 			time.Sleep(2 * f.config.BookmarkInterval)
+			synctest.Wait()
 			if got := drain(w); len(got) != 2 {
 				t.Fatalf("before %s: %q", bookmark, got)
 			}

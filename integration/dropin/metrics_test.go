@@ -232,6 +232,9 @@ func TestOwnSeries(t *testing.T) {
 // selectorPattern finds metrics in an expression: names with an underscore that are not calls.
 var selectorPattern = regexp.MustCompile(`\b([a-z]+_[a-z_]+)(?:\{([^}]*)\})?([^a-z_(]|$)`)
 
+// groupingPattern finds the lists of labels in an expression, which are no metrics.
+var groupingPattern = regexp.MustCompile(`\b(by|without) \([^)]*\)`)
+
 func expectAlertSeries(t *testing.T, scraped samples) {
 	text, err := os.ReadFile("../../docs/alerts/rules.yaml")
 	expect.NoError(t, err)
@@ -246,12 +249,14 @@ func expectAlertSeries(t *testing.T, scraped samples) {
 	}
 	for _, group := range file.Groups {
 		for _, rule := range group.Rules {
-			selectors := selectorPattern.FindAllStringSubmatch(rule.Expr, -1)
+			selectors := selectorPattern.FindAllStringSubmatch(groupingPattern.ReplaceAllString(rule.Expr, ""), -1)
 			if len(selectors) == 0 {
 				t.Errorf("%s names no metric", rule.Alert)
 			}
 			for _, selector := range selectors {
-				if len(scraped.named(selector[1]+`($|{.*`+regexp.QuoteMeta(selector[2])+`)`)) == 0 {
+				// A value that an alert leaves out has to exist as well.
+				labels := strings.ReplaceAll(selector[2], "!=", "=")
+				if len(scraped.named(selector[1]+`($|{.*`+regexp.QuoteMeta(labels)+`)`)) == 0 {
 					t.Errorf("%s: the server has no series %s{%s}", rule.Alert, selector[1], selector[2])
 				}
 			}

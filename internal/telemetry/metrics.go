@@ -170,6 +170,8 @@ func (r *Resource) Rebuilt(cause RebuildCause) {
 
 // Backfilled counts a read of etcd's history.
 func (r *Resource) Backfilled(result string) {
+	// The series that is alerted on starts at zero, so that its first rise shows.
+	backfills.WithLabelValues(r.Group, r.Resource, "failed").Add(0)
 	backfills.WithLabelValues(r.Group, r.Resource, result).Inc()
 }
 

@@ -192,7 +192,9 @@ func (c *Cache) apply(changes []Change, revision int64) error {
 			c.draft = latest.fork()
 			return err
 		}
-		earliest = change.Revision
+		if earliest = change.Revision; before != nil {
+			before.shelf.Clear()
+		}
 		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now}
 	}
 	c.footprint.apply(events)

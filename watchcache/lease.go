@@ -41,6 +41,9 @@ func (l *lease) Touch() {
 	}
 }
 
+// End implements ready.Lease.
+func (l *lease) End() { l.origin.drop(l) }
+
 // leaseList is a queue from which any lease can be taken. container/list would cost each form another allocation.
 type leaseList struct {
 	first, last *lease

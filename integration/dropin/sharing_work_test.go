@@ -78,12 +78,12 @@ func TestAnObjectIsEncodedOncePerForm(t *testing.T) {
 	}
 }
 
-// Bytes go when their objects do, however much room there is.
+// Bytes go when their objects are replaced, however much room there is and though history has those still.
 func TestSharedBytesOfDeadObjectsAreFreed(t *testing.T) {
 	t.Parallel()
 	etcd := testenv.StartEtcd(t)
 	s := startPods(t, crowsnest, etcd.Transport(), withCache(func(s *settings.Settings) {
-		s.FormIdle, s.HistoryMaxEvents, s.HistoryMinEvents = 10*time.Millisecond, 1, 1
+		s.FormIdle = 10 * time.Millisecond
 	})).filled(t)
 	const size = 100_000
 	for range 15 {

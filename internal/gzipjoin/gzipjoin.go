@@ -17,12 +17,8 @@ import (
 	"github.com/klauspost/compress/flate"
 )
 
-const (
-	// level is the fastest, as for the API server's own responses.
-	level = 1
-	// minDeflated is the length from which compression is worth a try. Shorter ones fit in a byte.
-	minDeflated = 256
-)
+// minDeflated is the length from which compression is worth a try. Shorter ones fit in a byte.
+const minDeflated = 256
 
 var (
 	// header has no name, no time and an unknown operating system (RFC 1952, section 2.3).
@@ -46,13 +42,22 @@ type compressor struct {
 	out   bytes.Buffer
 }
 
-var compressors = sync.Pool{New: func() any {
-	w, _ := flate.NewWriter(nil, level) // fails only for an unknown level
-	return &compressor{flate: w}
-}}
+var (
+	// fastest is for bytes that are sent once, as for the API server's own responses.
+	fastest = newCompressors(1)
+	// tighter is for pieces, which are kept. Of Pods it makes a seventh less, in a quarter more time.
+	tighter = newCompressors(3)
+)
+
+func newCompressors(level int) *sync.Pool {
+	return &sync.Pool{New: func() any {
+		w, _ := flate.NewWriter(nil, level) // fails only for an unknown level
+		return &compressor{flate: w}
+	}}
+}
 
 // deflate lends use the deflated form of plain.
-func deflate(plain []byte, use func(deflated []byte)) {
+func deflate(compressors *sync.Pool, plain []byte, use func(deflated []byte)) {
 	c := compressors.Get().(*compressor)
 	defer compressors.Put(c)
 	c.out.Reset()
@@ -66,7 +71,7 @@ func deflate(plain []byte, use func(deflated []byte)) {
 // Deflate makes a piece of plain, which it does not keep.
 func Deflate(plain []byte) *Piece {
 	p := &Piece{size: len(plain), crc: crc32.ChecksumIEEE(plain), shift: shiftBy(len(plain))}
-	deflate(plain, func(deflated []byte) { p.deflated = bytes.Clone(deflated) })
+	deflate(tighter, plain, func(deflated []byte) { p.deflated = bytes.Clone(deflated) })
 	return p
 }
 
@@ -107,7 +112,7 @@ func (m *Member) Add(out *bytes.Buffer, plain []byte) {
 	m.start(out)
 	switch n := len(plain); {
 	case n >= minDeflated:
-		deflate(plain, func(deflated []byte) { out.Write(deflated) })
+		deflate(fastest, plain, func(deflated []byte) { out.Write(deflated) })
 	case n > 0:
 		out.Write([]byte{0, byte(n), 0, ^byte(n), 0xff}) // a stored block
 		out.Write(plain)

@@ -71,3 +71,25 @@ func TestInflateNoticesDamage(t *testing.T) {
 		t.Errorf("a damaged piece gave %q", plain)
 	}
 }
+
+func TestAnInflaterReadsAnyPartInAnyOrder(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 0))
+	var text []byte
+	for len(text) < 200_000 {
+		text = strconv.AppendInt(text, r.Int64N(1000), 36)
+	}
+	texts := [][]byte{text, text[77:5000], text[:1]}
+	pieces := []*Piece{Deflate(texts[0]), Deflate(texts[1]), Deflate(texts[2])}
+	var in Inflater
+	for range 200 {
+		i := r.IntN(len(texts))
+		from := r.IntN(len(texts[i]))
+		want := texts[i][from : len(texts[i])-r.IntN(2)*r.IntN(len(texts[i])-from)]
+		got := make([]byte, len(want))
+		expect.NoError(t, in.ReadAt(pieces[i], got, from))
+		expect.Equal(t, "the part is equal", bytes.Equal(got, want), true)
+	}
+	if err := in.ReadAt(pieces[2], make([]byte, 2), 0); err == nil {
+		t.Error("it read past the end")
+	}
+}

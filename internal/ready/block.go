@@ -7,14 +7,11 @@ import (
 	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
-// blockRatio is the least by which a block must shrink to be kept. It is more than a pack's, as it costs less to make again.
-const blockRatio = 3
-
 // part is a run with its bytes: a block, or else the items.
 type part struct {
 	run
 	digest [sha256.Size]byte
-	block  *gzipjoin.Piece
+	whole  *pack // has the block
 	items  []item
 }
 
@@ -25,64 +22,81 @@ func (s *Sender) findBlocks(parts []part) {
 	for i := range parts {
 		p := &parts[i]
 		p.digest = p.run.digest()
-		if r := p.objects[0].Shelf().blocks.find(s.blockLabel(p)); r != nil && r.cell.digest == p.digest {
-			p.block = r.cell.load()
+		if r := p.objects[0].Shelf().blocks.find(s.blockLabel(p)); r != nil && p.fits(r.cell) {
+			p.whole = r.cell.load()
 		}
 	}
 }
+
+func (p *part) fits(c *cell) bool { return c.digest == p.digest }
 
 // makeBlocks turns the parts' items into blocks, unless another sender does.
 func (s *Sender) makeBlocks(ctx context.Context, parts []part) error {
 	var missing []*part
 	for i := range parts {
-		if parts[i].block == nil {
+		if parts[i].whole == nil {
 			missing = append(missing, &parts[i])
 		}
 	}
-	rivals := make([]*ref[gzipjoin.Piece], len(missing))
-	err := spread(len(missing), func(i int) error {
-		p := missing[i]
-		c := newCell[gzipjoin.Piece](s.blockLabel(p))
-		c.digest = p.digest
-		defer c.settle()
-		if rivals[i] = p.objects[0].Shelf().blocks.claim(c, 0); rivals[i] != nil {
-			return nil
-		}
-		if err := s.deflate(p); err != nil {
-			return err
-		}
-		c.fill(p.block, p.block.Memory()+refOverhead, p.block.Size()/blockRatio, p.objects[0])
-		return nil
+	rivals := make([]*ref, len(missing))
+	err := spread(len(missing), func(i int) (err error) {
+		rivals[i], err = s.makeBlock(missing[i])
+		return err
 	})
 	if err != nil {
 		return err
 	}
 	for i, p := range missing {
-		if rivals[i] != nil {
-			if p.block, err = rivals[i].cell.await(ctx); err == nil && p.block == nil {
-				err = s.deflate(p)
-			}
-			if err != nil {
-				return err
-			}
+		if rivals[i] == nil {
+			continue
 		}
-		p.items = nil
+		made, err := rivals[i].cell.await(ctx)
+		if err == nil && made == nil {
+			made, err = s.deflate(p.items)
+		}
+		if err != nil {
+			return err
+		}
+		p.whole, p.items = made, nil
 	}
 	return nil
 }
 
-func (s *Sender) deflate(p *part) error {
-	plain := getBuffer()
+// makeBlock gives the part a new block, or returns the rival that is making it. A block that is to
+// last takes the place of its objects' packs, so that a form is held once.
+func (s *Sender) makeBlock(p *part) (*ref, error) {
+	c := newCell(s.blockLabel(p))
+	c.digest = p.digest
+	defer c.settle()
+	if rival := p.objects[0].Shelf().blocks.hang(c, 0, p.fits); rival != nil {
+		return rival, nil
+	}
+	made, err := s.deflate(p.items)
+	if err != nil {
+		return nil, err
+	}
+	p.whole, p.items = made, nil
+	if c.fill(made, p.objects[0]); !p.casual && c.kept.Load() != nil {
+		for i, o := range p.objects {
+			o.Shelf().items.hang(c, i, never)
+		}
+	}
+	return nil, nil
+}
+
+func (s *Sender) deflate(items []item) (*pack, error) {
+	plain, r := getBuffer(), getReader()
 	defer putBuffer(plain)
-	var r reader
-	for i, it := range p.items {
+	defer putReader(r)
+	spans := make([]span, len(items))
+	for i, it := range items {
 		if i > 0 {
 			plain.WriteString(s.form.Separator)
 		}
 		if err := r.read(it, plain); err != nil {
-			return err
+			return nil, err
 		}
+		spans[i] = span{end: uint32(plain.Len()), size: uint32(it.size())}
 	}
-	p.block = gzipjoin.Deflate(plain.Bytes())
-	return nil
+	return &pack{block: gzipjoin.Deflate(plain.Bytes()), spans: spans}, nil
 }

@@ -7,23 +7,17 @@ import (
 	"sync/atomic"
 	"unique"
 	"weak"
-
-	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
 const (
+	// keepRatio is the least by which a pack must shrink to be kept.
+	keepRatio = 2
 	// allowance lets a cell keep its first object, which has no neighbour to be compressed against.
 	allowance = 2 << 10
 	// cellOverhead is roughly what a cell and its lease cost, and refOverhead what each ref to it does.
-	cellOverhead = 400
+	cellOverhead = 464
 	refOverhead  = 24
 )
-
-// Shelf holds the ready-made bytes of one object. The zero value is empty.
-type Shelf struct {
-	packs  row[pack]
-	blocks row[gzipjoin.Piece] // of the runs that start with the object
-}
 
 // label tells apart the cells of a row.
 type label struct {
@@ -33,41 +27,57 @@ type label struct {
 	casual bool
 }
 
-// cell is a value that one sender makes while any others wait.
+// cell is a pack that one sender makes while any others wait.
 //
-// Its maker first hangs it on the shelves, then makes the value without waiting for another cell
-// or for a client, and then settles it, with or without a value. A settled cell without one, be it
+// Its maker first hangs it on the shelves, then makes the pack without waiting for another cell
+// or for a client, and then settles it, with or without a pack. A settled cell without one, be it
 // failed or evicted, is dead: the next sender to need it hangs a new one in its place.
-type cell[T any] struct {
+type cell struct {
 	label label
 	// digest names the members of a block.
 	digest  [sha256.Size]byte
 	settled chan struct{}
+	// holds counts the refs that no other has replaced, and the maker until it settles the cell.
+	holds atomic.Int32
 	// Before settled is closed, either lent is set, or lease and kept are, or none.
-	lent  weak.Pointer[T]
+	lent  weak.Pointer[pack]
 	lease Lease
-	kept  atomic.Pointer[T]
+	kept  atomic.Pointer[pack]
 }
 
-func newCell[T any](l label) *cell[T] { return &cell[T]{label: l, settled: make(chan struct{})} }
+func newCell(l label) *cell {
+	c := &cell{label: l, settled: make(chan struct{})}
+	c.holds.Store(1)
+	return c
+}
 
-// fill gives an unsettled cell its value, at the expense of the owner's budget. A value that takes much
-// more memory than it is worth would be another copy of its objects, as a Secret's would in each form. That
-// is only lent: it lasts for as long as some sender holds it.
-func (c *cell[T]) fill(value *T, memory, worth int, owner Object) {
-	if memory > worth+allowance {
-		c.lent = weak.Make(value)
+// fill gives an unsettled cell its pack, at the expense of the owner's budget. A pack that hardly
+// shrinks would be another copy of its objects, as a Secret's would in each form. That is only lent:
+// it lasts for as long as some sender holds it.
+func (c *cell) fill(p *pack, owner Object) {
+	if p.memory() > p.size()/keepRatio+allowance {
+		c.lent = weak.Make(p)
 		return
 	}
-	c.kept.Store(value)
-	c.lease = owner.Charge(tenant[T]{weak.Make(c)}, cellOverhead+memory, !c.label.casual)
+	c.kept.Store(p)
+	c.lease = owner.Charge(tenant{weak.Make(c)}, cellOverhead+p.memory(), !c.label.casual)
 }
 
-func (c *cell[T]) value() *T { return cmp.Or(c.kept.Load(), c.lent.Value()) }
+func (c *cell) value() *pack { return cmp.Or(c.kept.Load(), c.lent.Value()) }
 
-func (c *cell[T]) settle() { close(c.settled) }
+func (c *cell) settle() {
+	close(c.settled)
+	c.release()
+}
 
-func (c *cell[T]) isSettled() bool {
+// release ends a hold. The last one ends the lease, so that the budget need not wait for the collector.
+func (c *cell) release() {
+	if c.holds.Add(-1) == 0 && c.lease != nil {
+		c.lease.End()
+	}
+}
+
+func (c *cell) isSettled() bool {
 	select {
 	case <-c.settled:
 		return true
@@ -76,22 +86,22 @@ func (c *cell[T]) isSettled() bool {
 	}
 }
 
-func (c *cell[T]) dead() bool { return c.isSettled() && c.value() == nil }
+func (c *cell) dead() bool { return c.isSettled() && c.value() == nil }
 
-// load returns the value, or nil if it is not there now.
-func (c *cell[T]) load() *T {
+// load returns the pack, or nil if it is not there now.
+func (c *cell) load() *pack {
 	if !c.isSettled() {
 		return nil
 	}
-	value := c.value()
-	if value != nil && c.lease != nil {
+	p := c.value()
+	if p != nil && c.lease != nil {
 		c.lease.Touch()
 	}
-	return value
+	return p
 }
 
-// await returns the value once the cell is settled, or nil if it is dead.
-func (c *cell[T]) await(ctx context.Context) (*T, error) {
+// await returns the pack once the cell is settled, or nil if it is dead.
+func (c *cell) await(ctx context.Context) (*pack, error) {
 	select {
 	case <-c.settled:
 		return c.load(), nil
@@ -101,50 +111,12 @@ func (c *cell[T]) await(ctx context.Context) (*T, error) {
 }
 
 // tenant is a cell as the budget sees it: weakly, so that it goes when its objects do.
-type tenant[T any] struct{ cell weak.Pointer[cell[T]] }
+type tenant struct{ cell weak.Pointer[cell] }
 
-func (t tenant[T]) Gone() bool { return t.cell.Value() == nil }
+func (t tenant) Gone() bool { return t.cell.Value() == nil }
 
-func (t tenant[T]) Evict() {
+func (t tenant) Evict() {
 	if c := t.cell.Value(); c != nil {
 		c.kept.Store(nil)
-	}
-}
-
-// row is a list with at most one ref for each label. It is replaced whole, and read without a lock.
-type row[T any] struct{ head atomic.Pointer[ref[T]] }
-
-// ref is an object's place in a cell. It never changes.
-type ref[T any] struct {
-	cell  *cell[T]
-	index int
-	next  *ref[T]
-}
-
-func (r *ref[T]) find(l label) *ref[T] {
-	for r != nil && r.cell.label != l {
-		r = r.next
-	}
-	return r
-}
-
-func (r *row[T]) find(l label) *ref[T] { return r.head.Load().find(l) }
-
-// claim hangs c in the row and returns nil, unless a cell for the same thing is alive there.
-func (r *row[T]) claim(c *cell[T], index int) (rival *ref[T]) {
-	for {
-		head := r.head.Load()
-		if rival = head.find(c.label); rival != nil && rival.cell.digest == c.digest && !rival.cell.dead() {
-			return rival
-		}
-		var others *ref[T]
-		for old := head; old != nil; old = old.next {
-			if old != rival && !old.cell.dead() {
-				others = &ref[T]{cell: old.cell, index: old.index, next: others}
-			}
-		}
-		if r.head.CompareAndSwap(head, &ref[T]{cell: c, index: index, next: others}) {
-			return nil
-		}
 	}
 }

@@ -1,19 +1,17 @@
 // Package ready keeps the encoded bytes of objects, compressed, and writes sequences of them. It
 // knows nothing of HTTP or of any encoding: the caller brings the [Encoder] of a [Form].
 //
-// There are two layers, and either can be evicted without the other:
+// An object's bytes are in a pack (pack.go) with those of a few others, and can be read back by
+// themselves, so an object is encoded once whatever selects it. For a gzip client, each run (run.go) of
+// neighbours is repacked as a block (block.go), which goes out as it is. Runs end at the same objects
+// whoever asks, so a change spoils one.
 //
-//   - A pack (pack.go) has the bytes of a few objects that were encoded together. Any one of them
-//     can be read back in microseconds, so an object is encoded once whatever selects it.
-//   - A block (block.go) is a run of neighbours, deflated, and goes to a gzip client as it is. It is
-//     made from packs. Runs (run.go) end at the same objects whoever asks, so a change spoils one.
-//
-// Both hang in cells (cell.go) on the [Shelf] of their objects, and nothing else holds them. They go
+// Packs hang in cells (cell.go) on the [Shelf] of their objects, and nothing else holds them. They go
 // away with the objects, and never keep one alive.
 //
 // A [Sender] works through a sequence one [Stage] at a time: it first makes what is missing, and then
 // writes. So nobody waits for another's socket, and a client that stops reading holds one stage.
-// A [Group] has packs alone, for consumers that take one object at a time.
+// A [Group] makes no blocks, and is for consumers that take one object at a time.
 package ready
 
 import (
@@ -48,6 +46,8 @@ type Tenant interface {
 type Lease interface {
 	// Touch records a use.
 	Touch()
+	// End evicts the tenant now, unless that has been done.
+	End()
 }
 
 // Form is one way to encode the objects of a resource.

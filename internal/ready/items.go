@@ -15,7 +15,7 @@ type want struct {
 	object Object
 	item   *item
 	// rival is set if another sender is encoding the object.
-	rival *ref[pack]
+	rival *ref
 }
 
 func weighWant(w *want) int { return weigh(w.object) }
@@ -25,15 +25,12 @@ func (s *Sender) loadItems(ctx context.Context, parts []part) error {
 	var missing []*want
 	for i := range parts {
 		p := &parts[i]
-		if p.block != nil {
+		if p.whole != nil {
 			continue
 		}
 		p.items = make([]item, len(p.objects))
 		for j, o := range p.objects {
-			if r := o.Shelf().packs.find(s.label); r != nil {
-				p.items[j] = item{pack: r.cell.load(), index: r.index}
-			}
-			if p.items[j].pack == nil {
+			if p.items[j] = o.Shelf().item(s.label); p.items[j].pack == nil {
 				missing = append(missing, &want{object: o, item: &p.items[j]})
 			}
 		}
@@ -44,14 +41,15 @@ func (s *Sender) loadItems(ctx context.Context, parts []part) error {
 	// A rival may fail, or the budget may have no room for what it made.
 	var lost []*want
 	for _, w := range missing {
-		if w.rival == nil {
-			continue
+		// What it made may have moved into a block by now.
+		for r := w.rival; r != nil && w.item.pack == nil; r = w.object.Shelf().items.successor(r) {
+			p, err := r.cell.await(ctx)
+			if err != nil {
+				return err
+			}
+			*w.item = item{pack: p, index: r.index}
 		}
-		p, err := w.rival.cell.await(ctx)
-		if err != nil {
-			return err
-		}
-		if *w.item = (item{pack: p, index: w.rival.index}); p == nil {
+		if w.item.pack == nil {
 			lost = append(lost, w)
 		}
 	}
@@ -69,14 +67,14 @@ func inBatches(wants []*want, do func(batch []*want) error) error {
 // encodeShared claims what it can of the batch, encodes that, and notes the rivals for the rest.
 // Claiming a batch only when its turn has come lets concurrent senders divide a stage between them.
 func (s *Sender) encodeShared(batch []*want) error {
-	var cells []*cell[pack]
+	var cells []*cell
 	var claimed [][]*want
 	for group := range groups(slices.Values(batch), weighWant, runWeight, packLen) {
-		c := newCell[pack](s.label)
+		c := newCell(s.label)
 		defer c.settle()
 		var mine []*want
 		for _, w := range group {
-			if w.rival = w.object.Shelf().packs.claim(c, len(mine)); w.rival == nil {
+			if w.rival = w.object.Shelf().items.hang(c, len(mine), always); w.rival == nil {
 				mine = append(mine, w)
 			}
 		}
@@ -86,7 +84,7 @@ func (s *Sender) encodeShared(batch []*want) error {
 	}
 	packs, err := s.makePacks(claimed)
 	for i, p := range packs {
-		cells[i].fill(p, p.memory(), p.size()/packRatio, claimed[i][0].object)
+		cells[i].fill(p, claimed[i][0].object)
 	}
 	return err
 }

@@ -2,27 +2,28 @@ package ready
 
 import (
 	"bytes"
-	"fmt"
-	"slices"
 
 	"github.com/klauspost/compress/s2"
+
+	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
-const (
-	// packLen bounds the objects of a pack, and with that the dead ones that a survivor holds on to.
-	packLen = 32
-	// packRatio is the least by which a pack must shrink to be kept.
-	packRatio = 2
-)
+// packLen bounds the objects of a new pack, and with that the dead ones that a survivor holds on to.
+const packLen = 32
 
-// pack is the bytes of a few objects in one form. The first is compressed by itself, and is the
-// dictionary of the others, which as its neighbours tend to resemble it. It never changes.
+// pack is the bytes of a few objects in one form. It never changes, and has one of two layouts:
+//
+//   - In data, the first item is compressed by itself, and is the dictionary of the others, which as
+//     its neighbours tend to resemble it. Any one is read back in microseconds.
+//   - In a block, the items and their separators are deflated together, which takes less memory. An
+//     item is read back by inflating those before it.
 type pack struct {
 	data  []byte
+	block *gzipjoin.Piece
 	spans []span
 }
 
-// span says where an item ends in data, and how long it is when read back.
+// span says where an item ends in data or in the inflated block, and how long it is when read back.
 type span struct{ end, size uint32 }
 
 func newPack(items [][]byte) *pack {
@@ -53,7 +54,13 @@ func dictionary(item []byte) *s2.Dict {
 	return s2.MakeDict(item[:min(len(item), s2.MaxDictSize)], nil)
 }
 
-func (p *pack) memory() int { return cap(p.data) + len(p.spans)*(8+refOverhead) }
+func (p *pack) memory() int {
+	n := cap(p.data) + len(p.spans)*(8+refOverhead)
+	if p.block != nil {
+		n += p.block.Memory()
+	}
+	return n
+}
 
 // size is the length of all the items.
 func (p *pack) size() (n int) {
@@ -77,38 +84,3 @@ type item struct {
 }
 
 func (it item) size() int { return int(it.pack.spans[it.index].size) }
-
-// reader reads items back, and remembers the last dictionary. The zero value is ready for use.
-type reader struct {
-	pack  *pack
-	first []byte
-	dict  *s2.Dict
-}
-
-// read adds the item to buf.
-func (r *reader) read(it item, buf *bytes.Buffer) (err error) {
-	if r.pack != it.pack {
-		r.pack = nil
-		r.first = slices.Grow(r.first[:0], item{pack: it.pack}.size()+dictionarySlack)
-		if r.first, err = s2.Decode(r.first, it.pack.compressed(0)); err != nil {
-			return fmt.Errorf("%w: %w", ErrMismatch, err)
-		}
-		r.pack, r.dict = it.pack, dictionary(r.first)
-	}
-	plain := r.first
-	if it.index > 0 {
-		decode := s2.Decode
-		if r.dict != nil {
-			decode = r.dict.Decode
-		}
-		buf.Grow(it.size())
-		if plain, err = decode(buf.AvailableBuffer(), it.pack.compressed(it.index)); err != nil {
-			return fmt.Errorf("%w: %w", ErrMismatch, err)
-		}
-	}
-	buf.Write(plain)
-	return nil
-}
-
-// dictionarySlack is the spare capacity without which s2 copies a dictionary.
-const dictionarySlack = 16

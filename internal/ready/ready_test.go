@@ -28,11 +28,23 @@ type world struct {
 
 	mu      sync.Mutex // guards tenants
 	tenants []Tenant
+	running atomic.Int64 // leases that have not been ended
+}
+
+type testLease struct {
+	world  *world
+	tenant Tenant
+}
+
+func (testLease) Touch() {}
+
+func (l testLease) End() {
+	l.world.running.Add(-1)
+	l.tenant.Evict()
 }
 
 func (w *world) Encoded(n int)    { w.encoded.Add(int64(n)) }
 func (w *world) Sending(int) bool { return w.check }
-func (w *world) Touch()           {}
 
 func (w *world) charged() int {
 	w.mu.Lock()
@@ -75,7 +87,8 @@ func (o *object) Charge(tenant Tenant, _ int, _ bool) Lease {
 	o.world.mu.Lock()
 	defer o.world.mu.Unlock()
 	o.world.tenants = append(o.world.tenants, tenant)
-	return o.world
+	o.world.running.Add(1)
+	return testLease{o.world, tenant}
 }
 
 func (w *world) objects(n, weight int) (all []Object) {
@@ -183,6 +196,47 @@ func TestOnlyWhatChangedIsMadeAgain(t *testing.T) {
 	expectMade("after many selectors", all, 0, 2)
 }
 
+func TestBlocksTakeThePlaceOfPacks(t *testing.T) {
+	w := &world{}
+	all := w.objects(2000, 0)
+	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
+	var clients sync.WaitGroup
+	for range 4 {
+		clients.Go(func() {
+			if err := w.send(t.Context(), encodeRaw, all, false, true); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	clients.Wait()
+	// The first and last runs are casual, so each of their objects may keep a pack.
+	runs := slices.Collect(runs(slices.Values(all), false))
+	ends := len(runs[0].objects) + len(runs[len(runs)-1].objects)
+	expect.AtMost(t, "leases", int(w.running.Load()), len(runs)+ends/packLen+4)
+
+	var scattered []Object
+	for i := 0; i < len(all); i += 7 {
+		scattered = append(scattered, all[i])
+	}
+	expect.NoError(t, w.send(t.Context(), encodeRaw, scattered, true, false))
+	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
+	expect.Equal(t, "objects encoded", int(w.encoded.Load()), len(all))
+}
+
+func TestAReplacedObjectKeepsNoBlockAlive(t *testing.T) {
+	w := &world{}
+	all := w.objects(200, 0)
+	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
+	history := slices.Clone(all)
+	for i, o := range history {
+		o.Shelf().Clear()
+		all[i] = changed(o, 8)
+	}
+	goruntime.GC()
+	expect.Equal(t, "a tenant is left", slices.ContainsFunc(w.tenants, func(t Tenant) bool { return !t.Gone() }), false)
+	expect.NoError(t, w.send(t.Context(), encodeRaw, history, false, true))
+}
+
 func TestASenderOutlivesItsRival(t *testing.T) {
 	for name, fail := range map[string]func() error{"error": func() error { return io.ErrUnexpectedEOF }, "panic": func() error { panic("no") }} {
 		t.Run(name, func(t *testing.T) {
@@ -214,7 +268,7 @@ func TestACheckFindsDamagedBytes(t *testing.T) {
 		w := &world{check: true}
 		all := []Object{changed(w.objects(1, 0)[0], 0)}
 		expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))
-		data := all[0].Shelf().packs.head.Load().cell.load().data
+		data := all[0].Shelf().items.head.Load().cell.load().data
 		data[len(data)-1] ^= 1
 		if err := w.send(t.Context(), encodeRaw, all, false, zipped); !errors.Is(err, ErrMismatch) {
 			t.Errorf("gzip %t: got %v", zipped, err)
@@ -257,7 +311,7 @@ func TestWhatDoesNotCompressIsOnlyLent(t *testing.T) {
 	goruntime.KeepAlive(held)
 
 	goruntime.GC()
-	if !slices.ContainsFunc(all, func(o Object) bool { return o.Shelf().packs.head.Load().cell.dead() }) {
+	if !slices.ContainsFunc(all, func(o Object) bool { return o.Shelf().items.head.Load().cell.dead() }) {
 		t.Error("the packs outlive the senders")
 	}
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, false))

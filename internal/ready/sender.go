@@ -42,8 +42,8 @@ func (s *Sender) Size(ctx context.Context, stage Stage) (int64, error) {
 	}
 	size := -len(s.form.Separator)
 	for _, p := range parts {
-		if p.block != nil {
-			size += len(s.form.Separator) + p.block.Size()
+		if p.whole != nil {
+			size += len(s.form.Separator) + p.whole.block.Size()
 		}
 		for _, it := range p.items {
 			size += len(s.form.Separator) + it.size()
@@ -64,18 +64,19 @@ func (s *Sender) Send(ctx context.Context, stage Stage, out *Output) error {
 	if err != nil {
 		return err
 	}
-	var r reader
+	r := getReader()
+	defer putReader(r)
 	var separator []byte
 	between := []byte(s.form.Separator)
 	for _, p := range parts {
-		if p.block != nil {
+		if p.whole != nil {
 			out.add(separator)
-			out.addBlock(p.block)
+			out.addBlock(p.whole.block)
 			separator = between
 		}
 		for _, it := range p.items {
 			out.add(separator)
-			out.addItem(&r, it)
+			out.addItem(r, it)
 			separator = between
 		}
 		if out.err != nil {
@@ -105,8 +106,8 @@ func (s *Sender) check(p part) error {
 		return err
 	}
 	var same bool
-	if p.block != nil {
-		plain, err := p.block.Inflate()
+	if p.whole != nil {
+		plain, err := p.whole.block.Inflate()
 		same = err == nil && bytes.Contains(plain, fresh[0])
 	} else {
 		same = new(reader).read(p.items[i], &kept) == nil && bytes.Equal(kept.Bytes(), fresh[0])

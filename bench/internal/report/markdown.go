@@ -32,7 +32,9 @@ func (r *Results) Markdown() string {
 	for _, section := range sections {
 		r.writeTable(&b, section)
 	}
-	fmt.Fprintf(&b, "\nTargets met: %d. Missed: %d. Void rows: %d.\n", verdicts[met], verdicts[missed], verdicts[void])
+	if r.hasTargets() {
+		fmt.Fprintf(&b, "\nTargets met: %d. Missed: %d. Void rows: %d.\n", verdicts[met], verdicts[missed], verdicts[void])
+	}
 	for _, row := range r.Rows {
 		for _, contender := range Contenders {
 			if reason := row.Series[contender].Void; reason != "" {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -15,10 +16,12 @@ const (
 )
 
 // Publish puts the tables into a Markdown page, and the chart beside it under the same name.
+// The page is for users, so both leave out the targets.
 func (r *Results) Publish(page string) error {
 	if r.Setup.Quick || r.Setup.Source != "" {
 		return errors.New("only a full run on the built-in objects can be published")
 	}
+	r = r.withoutTargets()
 	text, err := os.ReadFile(page)
 	if err != nil {
 		return err
@@ -32,4 +35,16 @@ func (r *Results) Publish(page string) error {
 		return err
 	}
 	return os.WriteFile(strings.TrimSuffix(page, filepath.Ext(page))+".svg", []byte(r.SVG()), 0o644)
+}
+
+func (r *Results) withoutTargets() *Results {
+	rows := slices.Clone(r.Rows)
+	for i := range rows {
+		rows[i].Target = 0
+	}
+	return &Results{Setup: r.Setup, Rows: rows}
+}
+
+func (r *Results) hasTargets() bool {
+	return slices.ContainsFunc(r.Rows, func(row Row) bool { return row.Target != 0 })
 }

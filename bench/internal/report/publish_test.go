@@ -3,6 +3,7 @@ package report
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -19,8 +20,9 @@ func TestPublishReplacesOnlyTheResults(t *testing.T) {
 			t.Errorf("published %+v", unfit)
 		}
 	}
-	for name, want := range map[string]string{"page.md": "before\n" + beginResults + "\n" + results.Markdown() + "\n" + endResults + "after\n", "page.svg": results.SVG()} {
-		if got, _ := os.ReadFile(filepath.Join(dir, name)); string(got) != want {
+	plain := Results{Rows: []Row{row("a", Seconds, 0, []float64{2}, []float64{1})}}
+	for name, want := range map[string]string{"page.md": "before\n" + beginResults + "\n" + plain.Markdown() + "\n" + endResults + "after\n", "page.svg": plain.SVG()} {
+		if got, _ := os.ReadFile(filepath.Join(dir, name)); string(got) != want || strings.Contains(strings.ToLower(want), "target") {
 			t.Errorf("%s holds\n%s", name, got)
 		}
 	}

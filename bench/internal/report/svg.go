@@ -76,8 +76,10 @@ func (r *Results) SVG() string {
 		b.rect(float64(16+i*70), 60, 12, barHeight, shapeColors[shape])
 		b.text(float64(32+i*70), 70, 12, "start", ink, shape)
 	}
-	b.rect(200, 59, 3, barHeight+2, ink)
-	b.text(208, 70, 12, "start", ink, "target")
+	if r.hasTargets() {
+		b.rect(200, 59, 3, barHeight+2, ink)
+		b.text(208, 70, 12, "start", ink, "target")
+	}
 
 	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="%[1]d" height="%.0[2]f" viewBox="0 0 %[1]d %.0[2]f" font-family="Helvetica, Arial, sans-serif" role="img">
 <title>Crowsnest beside the stock watch cache</title>

@@ -34,6 +34,9 @@ func (l *auditLog) ProcessEvents(events ...*auditinternal.Event) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, e := range events {
+		if e.Stage == auditinternal.StagePanic {
+			l.lines = append(l.lines, e.User.Username+" panic")
+		}
 		if e.Stage == auditinternal.StageResponseComplete && e.User.Username != "" {
 			pods := 0
 			if e.ResponseObject != nil {
@@ -48,6 +51,35 @@ func (l *auditLog) ProcessEvents(events ...*auditinternal.Event) bool {
 func (*auditLog) Run(<-chan struct{}) error { return nil }
 func (*auditLog) Shutdown()                 {}
 func (*auditLog) String() string            { return "test" }
+
+func TestAClientThatLeavesIsNotAuditedAsAPanic(t *testing.T) {
+	t.Parallel()
+	etcd, log := testenv.StartEtcd(t), &auditLog{}
+	seedPods(etcd, noisyPods(50, 400_000))
+	s := startPods(t, crowsnest, etcd.Transport(), withUsers, func(s *podSetup) {
+		s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log
+	})
+	s.await(t, "/readyz")
+	for _, path := range []string{allPods + "?", allPods + watchList + "&"} {
+		ctx, leave := context.WithCancel(t.Context())
+		_, body, err := s.send(ctx, get(path+"user=owner"))
+		if err == nil {
+			_, err = body.Read(make([]byte, 1))
+		}
+		leave()
+		expect.NoError(t, err)
+	}
+	var lines []string
+	testenv.Eventually(t, func() error {
+		log.mu.Lock()
+		defer log.mu.Unlock()
+		if lines = slices.Clone(log.lines); len(lines) < 2 {
+			return fmt.Errorf("audited only %q", lines)
+		}
+		return nil
+	})
+	expect.Equal(t, "a panic was audited", slices.Contains(lines, "owner panic"), false)
+}
 
 func TestSharedReadsPassTheServersFilters(t *testing.T) {
 	if delegated(t) {

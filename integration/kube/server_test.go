@@ -89,7 +89,7 @@ func (s *server) launch(t *testing.T) {
 	var err error
 	s.Server, err = localkube.Launch(s.config)
 	expect.NoError(t, err)
-	s.owner.Cleanup(s.Server.Kill)
+	s.owner.Cleanup(s.Kill)
 	_, err = s.Await(patience(t), "/livez?exclude=poststarthook/storage-readiness")
 	expect.NoError(t, err)
 }

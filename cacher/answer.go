@@ -103,7 +103,7 @@ func (s *store) retryLater(m miss) error {
 // logRefusal names the client, if err is a 429.
 func (s *store) logRefusal(ctx context.Context, err error) {
 	if err != nil && apierrors.IsTooManyRequests(err) {
-		s.cacher.refusals.Note(ctx, s.cacheConfig.Resource, err)
+		s.cacher.refusals.Note(ctx, s.cacheConfig.Resource.String(), err)
 	}
 }
 

@@ -1,7 +1,6 @@
 package cacher
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"reflect"
@@ -20,7 +19,6 @@ import (
 
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/clients"
-	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/settings"
 )
 
@@ -71,19 +69,19 @@ func (w *wrapped) GetRESTOptions(resource schema.GroupResource, example runtime.
 	return options, nil
 }
 
-// Cacher is all the resources of one call to Wrap. It has nothing to close: what it holds goes
+// Cacher is all the resources of one call to Install or Wrap. It has nothing to close: what it holds goes
 // away with the last of its resources.
 type Cacher struct {
 	settings settings.Settings
 	invalid  error // what is wrong with the options
 
-	pool      etcd3.Pool
-	budget    *budget
-	sharing   *sharing       // nil without Install
-	clients   *clients.Table // nil without Install
-	refusals  *clients.RefusalLog
-	fallbacks fallbacks
-	wasReady  atomic.Bool
+	pool         etcd3.Pool
+	budget       *budget
+	installation *installation  // nil without Install
+	clients      *clients.Table // nil without Install
+	refusals     *clients.RefusalLog
+	fallbacks    fallbacks
+	wasReady     atomic.Bool
 
 	mu        sync.Mutex // guards the fields below
 	resources []*Resource
@@ -121,7 +119,7 @@ func (c *Cacher) decorator(cached bool) generic.StorageDecorator {
 		if err != nil {
 			return nil, nil, fmt.Errorf("storage for %s: %w", r.name, err)
 		}
-		r.version = versionOf(r, config)
+		r.version, r.onDemand = versionOf(r, config), c.installation.serving()
 		c.add(r)
 		return r.Storage, sync.OnceFunc(func() {
 			c.remove(r)
@@ -142,12 +140,9 @@ func (c *Cacher) open(r *Resource, config etcd3.Config, declared declaredIndexes
 		return nil, err
 	}
 	if !cached {
-		r.Storage = &uncached{
-			Store:     etcd,
-			places:    quota.New(c.settings.MaxWatchers, r.name.String(), "watchers"),
-			onRefusal: func(ctx context.Context, err error) { c.refusals.Note(ctx, r.name, err) },
-		}
-		return etcd.Close, nil
+		u := newUncached(c, r.name, etcd)
+		r.Storage = u
+		return u.close, nil
 	}
 	s := startStore(c, r, etcd, config.Storage, declared)
 	r.Storage = s

@@ -40,17 +40,14 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	if c.invalid != nil {
 		return nil, c.invalid
 	}
-	c.clients = clients.NewTable()
-	if c.settings.SharedBytes {
-		c.sharing = &sharing{cacher: c}
-	}
+	c.clients, c.installation = clients.NewTable(), &installation{cacher: c}
 	config.RESTOptionsGetter = c.Wrap(config.RESTOptionsGetter)
 	// The configurations of a chain of servers are shallow copies of one, and share this slice.
 	config.ReadyzChecks = append(slices.Clip(config.ReadyzChecks), c.ReadyzCheck())
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
-		if c.sharing != nil {
-			api = share.Filter(api, c.sharing)
+		if c.settings.SharedBytes {
+			api = share.Filter(api, c.installation)
 		}
 		return buildChain(c.withStatus(c.clients.Filter(api)), config)
 	}
@@ -69,7 +66,7 @@ func (c *Cacher) Wrap(getter generic.RESTOptionsGetter) generic.RESTOptionsGette
 func (c *Cacher) withStatus(api http.Handler) http.Handler {
 	status := c.StatusHandler()
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		c.sharing.noteChainRuns()
+		c.installation.noteChainRuns()
 		if req.URL.Path == StatusPath {
 			status.ServeHTTP(w, req)
 		} else {

@@ -61,7 +61,7 @@ func (s *store) GetList(ctx context.Context, key string, opts storage.ListOption
 	if isBatch, err := share.FillBatch(ctx, list); isBatch {
 		return err
 	}
-	s.cacher.sharing.checkFiltered(ctx)
+	s.cacher.installation.checkFiltered(ctx)
 	l, err := s.parseList(ctx, key, opts)
 	if err != nil {
 		return err

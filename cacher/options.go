@@ -42,7 +42,8 @@ func WithMaxWatchers(n int) Option {
 }
 
 // WithMaxFallbackScans bounds the lists and watch-lists that read etcd at once because a cache
-// lags, over all resources. Further ones get 429, and with 0 all do. The default is 4.
+// lags, over all resources. Further ones get 429, except an administrator's, the loopback client's,
+// and, unless n is 0, one of a resource that has no other. The default is 4.
 func WithMaxFallbackScans(n int) Option {
 	return func(s *settings.Settings) { s.MaxFallbackScans = n }
 }

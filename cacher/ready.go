@@ -42,6 +42,7 @@ func (g *sessionGauge) close() {
 // ReadyzCheck returns a check for the server's AddReadyzChecks, which fails until every cache has
 // been filled. After that it always passes: a rebuild or a new custom resource affects all
 // replicas at once, and taking them all out of service would help nobody.
+// With [Install] it never waits for a custom resource, whose conversion webhook may hang.
 func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
 	return healthz.NamedCheck("crowsnest-caches", func(*http.Request) error {
 		if c.wasReady.Load() {
@@ -49,7 +50,7 @@ func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
 		}
 		resources := c.all()
 		for _, r := range resources {
-			if s, cached := r.Storage.(*store); cached {
+			if s, cached := r.Storage.(*store); cached && !r.onDemand {
 				if st := s.state.Load(); !st.filledOnce {
 					return fmt.Errorf("the cache of %s is not ready: %w", r.name, st.why())
 				}

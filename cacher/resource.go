@@ -26,6 +26,8 @@ type Resource struct {
 
 	name    schema.GroupResource
 	version string
+	// onDemand is set if it was opened when the server was serving already, as a custom resource is.
+	onDemand bool
 }
 
 // Resource returns a resource once its registry has been set up. If it has several stores, as a

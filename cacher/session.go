@@ -34,13 +34,13 @@ type session struct {
 	futures  *futureWatches
 	backfill *backfill // from begin on
 
-	ready   sessionGauge
-	reduced reducedModes
-	leave   func() // the cluster's upkeep
+	ready, behind sessionGauge
+	reduced       reducedModes
+	leave         func() // the cluster's upkeep
 }
 
 func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config, tuning settings.Settings, metrics *telemetry.Resource) *session {
-	s := &session{ready: sessionGauge{gauge: metrics.Ready}}
+	s := &session{ready: sessionGauge{gauge: metrics.Ready}, behind: sessionGauge{gauge: metrics.Behind}}
 	s.ctx, s.end = context.WithCancelCause(ctx)
 	s.fresh = &freshness{ctx: s.ctx, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.EtcdTimeout}
 	config.BookmarksDue = s.fresh.prepareBookmarks
@@ -110,6 +110,7 @@ func (s *session) onBeat(beat upkeep.Beat) {
 	}
 	s.fresh.onBeat(beat)
 	s.reduced.report()
+	s.behind.set(s.fresh.doubt() != nil)
 	s.ready.set(s.feed.Intact())
 }
 
@@ -174,6 +175,7 @@ func (s *session) close(cause error) {
 	s.healer.wait()
 	s.futures.wait()
 	s.ready.close()
+	s.behind.close()
 	s.reduced.close()
 	s.cache.Close(cause)
 }

@@ -63,7 +63,7 @@ type ResourceStatus struct {
 	State   State  `json:"state"`
 	// Cause is why the cache is not Ready.
 	Cause string `json:"cause,omitempty"`
-	// Reduced says what the cache has to do without, and why.
+	// Reduced says what the store has to do without, and why.
 	Reduced  string `json:"reduced,omitempty"`
 	Rebuilds int64  `json:"rebuilds"`
 	// ListsShared is set once a list has been served from shared bytes. Otherwise WhyNotShared is.
@@ -98,6 +98,8 @@ func (c *Cacher) Status() Status {
 		if cached {
 			resource = s.status()
 			resource.SharingStopped = s.shared.Distrusted()
+		} else if u, ok := r.Storage.(*uncached); ok {
+			resource.Reduced = reducedModes{noCompaction(u.Store)}.String()
 		}
 		resource.Group, resource.Resource, resource.Version = r.name.Group, r.name.Resource, r.version
 		resource.WhyNotShared = c.whyNotShared(s)
@@ -161,7 +163,7 @@ func (c *Cacher) whyNotShared(s *store) string {
 	switch noFilter := c.whyNoFilter(); {
 	case noFilter != "":
 		return noFilter
-	case c.sharing == nil:
+	case !c.settings.SharedBytes:
 		return "shared bytes are turned off"
 	case s == nil:
 		return "the resource is not cached"
@@ -172,9 +174,9 @@ func (c *Cacher) whyNotShared(s *store) string {
 // whyNoFilter says why Crowsnest sees nothing of the server's HTTP requests, if that is so.
 func (c *Cacher) whyNoFilter() string {
 	switch {
-	case c.clients == nil:
+	case c.installation == nil:
 		return "the server does not use cacher.Install"
-	case c.sharing != nil && c.sharing.bypassed.Load():
+	case c.installation.bypassed.Load():
 		return "requests bypass the filter of cacher.Install"
 	}
 	return ""

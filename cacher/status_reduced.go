@@ -23,13 +23,17 @@ type reducedModes []*reducedMode
 func newReducedModes(s *session, etcd *etcd3.Store, metrics *telemetry.Resource) reducedModes {
 	modes := reducedModes{
 		{label: "no_progress", cause: s.feed.WhyNoProgress, effect: "consistent reads go to etcd, and there is no watch-list or backfill"},
-		{label: "no_compaction", cause: etcd.WhyNoCompaction, effect: "this server cannot take part in the compaction of etcd"},
+		noCompaction(etcd),
 		{label: "unpacked", cause: s.cache.WhyUnpacked, effect: "objects take about as much memory as in the stock cacher"},
 	}
 	for _, m := range modes {
 		m.gauge.gauge = metrics.Reduced(m.label)
 	}
 	return modes
+}
+
+func noCompaction(etcd *etcd3.Store) *reducedMode {
+	return &reducedMode{label: "no_compaction", cause: etcd.WhyNoCompaction, effect: "this server cannot take part in the compaction of etcd"}
 }
 
 // String describes the modes in force.

@@ -92,7 +92,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			Indexes:          slices.Concat(declared.forLists, declared.forWatches),
 		},
 	}
-	s.shared = c.sharing.resource(r.New(), s.metrics)
+	s.shared = c.installation.resource(r.New(), s.metrics)
 	s.state.Store(&state{cause: errFilling, since: time.Now(), superseded: make(chan struct{})})
 
 	logger := klog.Background().WithName("crowsnest").WithValues("resource", r.name.String())

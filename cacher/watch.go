@@ -41,7 +41,7 @@ func (s *store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		OnStarted: func() { flowcontrol.WatchInitialized(ctx) },
 	}
 	s.noteRead()
-	s.cacher.sharing.checkFiltered(ctx)
+	s.cacher.installation.checkFiltered(ctx)
 	if request.Initial && opts.Recursive {
 		request.SendInitial = s.shared.TakeWatch(ctx, opts)
 	}

@@ -17,6 +17,7 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/klog/v2"
 
+	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
@@ -29,6 +30,7 @@ type Handler struct {
 	authorizer authorizer.UnconditionalAuthorizer
 	config     Config
 	catalog    catalog
+	refusals   *clients.RefusalLog
 
 	// open ends with Close.
 	open  context.Context
@@ -44,7 +46,7 @@ func New(authz authorizer.UnconditionalAuthorizer, config Config, groups ...*gen
 	if authz == nil {
 		return nil, errors.New("a stream needs an authorizer, even if that is one that allows everything")
 	}
-	h := &Handler{authorizer: authz}
+	h := &Handler{authorizer: authz, refusals: clients.NewRefusalLog()}
 	var err error
 	if h.config, err = config.complete(); err != nil {
 		return nil, err
@@ -87,6 +89,7 @@ func (h *Handler) serve(w http.ResponseWriter, req *http.Request) error {
 	}
 	client := quota.ClientOf(req.Context())
 	if err := h.admit(client); err != nil {
+		h.refusals.Note(req.Context(), "streams", err)
 		return err
 	}
 	defer h.release(client)

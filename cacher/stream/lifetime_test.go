@@ -67,6 +67,7 @@ func TestNoUserTakesAllStreams(t *testing.T) {
 		s.open(t, "", podsPath)
 	}
 	s.expectRefusal(t, query(podsPath), "", http.StatusTooManyRequests, `limit of 4 streams, of which user "sailor" holds 3`)
+	expect.Equal(t, "the log names the client", len(testenv.Logged("Refused a request", `"user"="sailor"`, "limit of 4 streams")) > 0, true)
 	s.user.Store(&user.DefaultInfo{Name: "pilot"})
 	s.open(t, "", podsPath).expect(t, "0 SYNCED")
 	s.user.Store(&user.DefaultInfo{Name: "cook"})

@@ -34,7 +34,7 @@ type Source[T Object] struct {
 // registry holds in memory, which is the internal version if there is one.
 func For[T Object](c *cacher.Cacher, resource schema.GroupResource) (*Source[T], error) {
 	if c == nil {
-		return nil, errors.New("subscriber.For was given a nil Cacher: get one from cacher.Of")
+		return nil, errors.New("subscriber.For was given a nil Cacher: get one from cacher.Install or cacher.Of")
 	}
 	s := &Source[T]{cacher: c, name: resource}
 	if _, err := s.resolve(); err != nil {

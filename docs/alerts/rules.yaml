@@ -33,6 +33,14 @@ groups:
     annotations:
       summary: 'The cache of {{ $labels.resource }} is behind, so its lists go to etcd.'
 
+  # Unlike the one above, this needs no lists: watchers alone go stale too.
+  - alert: CrowsnestCacheInDoubt
+    expr: crowsnest_behind > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: 'The cache of {{ $labels.resource }} cannot show that it is current. The status view says why.'
+
   - alert: CrowsnestRefusingRequests
     expr: rate(crowsnest_refusals_total[5m]) > 0
     for: 10m

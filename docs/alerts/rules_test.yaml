@@ -8,7 +8,14 @@ tests:
   - {series: 'crowsnest_ready{resource="harbors"}', values: 1 1 1 1 0 0 0 1}
   - {series: 'crowsnest_unreadable_objects{resource="ships"}', values: 2x10}
   - {series: 'crowsnest_unreadable_objects{resource="harbors"}', values: 0 0 0 0 1 1 1 0}
+  - {series: 'crowsnest_behind{resource="ships"}', values: 1x10}
+  - {series: 'crowsnest_behind{resource="harbors"}', values: 0 0 0 0 1 1 1 0}
   alert_rule_test:
+  - eval_time: 6m
+    alertname: CrowsnestCacheInDoubt
+    exp_alerts:
+    - exp_labels: {severity: warning, resource: ships}
+      exp_annotations: {summary: 'The cache of ships cannot show that it is current. The status view says why.'}
   - eval_time: 6m
     alertname: CrowsnestCacheNotReady
     exp_alerts:

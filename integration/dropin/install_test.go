@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"testing"
 
+	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/registry/generic"
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
@@ -22,6 +23,26 @@ func TestInstallAddsReadinessAndStatus(t *testing.T) {
 	if len(resources) != 1 || resources[0].Resource != "pods" {
 		t.Errorf("the status view has %+v", resources)
 	}
+}
+
+// A custom resource is opened by its first request, and its fill may hang on a webhook.
+func TestReadinessDoesNotWaitForWhatIsOpenedOnDemand(t *testing.T) {
+	t.Parallel()
+	etcd := testenv.StartEtcd(t)
+	proxy := testenv.StartProxy(t, etcd.Members[0])
+	var getter generic.RESTOptionsGetter
+	s := startPods(t, crowsnest, proxy.Transport(), func(s *podSetup) {
+		s.installed = func(config *genericapiserver.Config) { getter = config.RESTOptionsGetter }
+	}).filled(t)
+
+	defer proxy.HoldScans()()
+	options, err := getter.GetRESTOptions(example.Resource("late"), testenv.NewPod())
+	expect.NoError(t, err)
+	late, destroy, err := options.Decorator(options.StorageConfig, "/late", nil, nil, testenv.NewPod, testenv.NewPodList, testenv.PodAttrs, nil, nil)
+	expect.NoError(t, err)
+	defer destroy()
+	expect.NoError(t, s.cache.ReadyzCheck().Check(nil))
+	expect.Equal(t, "the late resource is ready", late.ReadinessCheck() == nil, false)
 }
 
 func TestAPartialInstallIsCorrectAndLogged(t *testing.T) {
@@ -46,12 +67,14 @@ func TestAPartialInstallIsCorrectAndLogged(t *testing.T) {
 	readTwice(whole)
 	expect.Equal(t, "complaints about a whole installation", append(testenv.Logged(bypassed), testenv.Logged(stray)...), nil)
 
-	readTwice(startPods(t, crowsnest, etcd.Transport(), func(s *podSetup) {
-		s.installed = func(config *genericapiserver.Config) {
-			config.BuildHandlerChainFunc = genericapiserver.DefaultBuildHandlerChain
-		}
-	}).filled(t))
-	expect.Equal(t, "lines about a replaced chain", len(testenv.Logged(bypassed)), 1)
+	for i, shared := range []bool{true, false} {
+		readTwice(startPods(t, crowsnest, etcd.Transport(), withCache(cacher.WithSharedBytes(shared)), func(s *podSetup) {
+			s.installed = func(config *genericapiserver.Config) {
+				config.BuildHandlerChainFunc = genericapiserver.DefaultBuildHandlerChain
+			}
+		}).filled(t))
+		expect.Equal(t, "lines about a replaced chain", len(testenv.Logged(bypassed)), i+1)
+	}
 
 	readTwice(startPods(t, crowsnest, etcd.Transport(), func(s *podSetup) {
 		s.installed = func(config *genericapiserver.Config) {

@@ -167,6 +167,7 @@ func TestOwnSeries(t *testing.T) {
 
 	equals(`crowsnest_ready{group="example.apiserver.k8s.io",resource="pods"}`, 1)
 	equals(`crowsnest_memory_budget_bytes`, budget)
+	equals(`crowsnest_behind`, 0)
 
 	s.must(t, put(newPod("a", "x", 0)))
 	s.must(t, put(newPod("a", "x", 1)))
@@ -217,6 +218,7 @@ func TestOwnSeries(t *testing.T) {
 	s.must(t, put(newPod("a", "unseen", 0)))
 	s.must(t, get(allPods))
 	rises(`crowsnest_fallback_scans_total`)
+	equals(`crowsnest_behind`, 1)
 	rises(`apiserver_watch_cache_consistent_read_total{fallback="true"`)
 
 	etcd.Compact(etcd.WriteElsewhere(2))
@@ -225,8 +227,24 @@ func TestOwnSeries(t *testing.T) {
 	equals(`crowsnest_rebuilds_total{cause="compacted"`, 1)
 	equals(`apiserver_watch_cache_initializations_total`, 2)
 	equals(`crowsnest_ready`, 1)
+	equals(`crowsnest_behind`, 0)
 
 	t.Run("alerts name only series that exist", func(t *testing.T) { expectAlertSeries(t, s.scrape(t)) })
+}
+
+func TestAnUncachedResourceCountsRefusalsAndIsNotAnUnreadyCache(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	s := startPods(t, crowsnest, testenv.StartEtcd(t).Transport(), withCache(cacher.WithMaxWatchers(1)), func(s *podSetup) {
+		s.etcd.EnableWatchCache = false
+	}).filled(t)
+	s.watch(t, get(allPods+"?watch=true"))
+	_, err := s.do(t.Context(), get(allPods+"?watch=true"))
+	expect.NoError(t, err)
+	scraped := s.scrape(t)
+	expect.Equal(t, "refusals", scraped.sum(`crowsnest_refusals_total{.*reason="watchers"`), 1)
+	expect.Equal(t, "series of readiness", len(scraped.named(`crowsnest_ready`)), 0)
 }
 
 // selectorPattern finds metrics in an expression: names with an underscore that are not calls.

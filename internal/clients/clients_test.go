@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/go-logr/logr/funcr"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/server/routine"
@@ -225,7 +224,7 @@ func TestRefusalLog(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var lines []string
 		ctx := klog.NewContext(t.Context(), funcr.New(func(_, line string) { lines = append(lines, line) }, funcr.Options{}))
-		log, resource, refusal := NewRefusalLog(), schema.GroupResource{Resource: "pods"}, errors.New("full")
+		log, resource, refusal := NewRefusalLog(), "pods", errors.New("full")
 		handler := NewTable().Filter(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) { log.Note(req.Context(), resource, refusal) }))
 		refuse := func(name, agent string) {
 			handler.ServeHTTP(httptest.NewRecorder(), requestAs(ctx, name, agent, "list", ""))

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/klog/v2"
 )
@@ -32,7 +31,7 @@ func NewRefusalLog() *RefusalLog {
 
 // Note is told of each refusal. It names the user, and the user agent if the request passed a
 // Table's filter. Of a caller with neither, such as code in the process, it says nothing.
-func (l *RefusalLog) Note(ctx context.Context, resource schema.GroupResource, refusal error) {
+func (l *RefusalLog) Note(ctx context.Context, resource string, refusal error) {
 	user, named := request.UserFrom(ctx)
 	v, filtered := ctx.Value(visitKey{}).(*visit)
 	if !named && !filtered {
@@ -45,7 +44,7 @@ func (l *RefusalLog) Note(ctx context.Context, resource schema.GroupResource, re
 	if !l.takeTurn(name) {
 		return
 	}
-	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", resource.String(), "user", Printable(name))
+	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", resource, "user", Printable(name))
 	if filtered {
 		logger = logger.WithValues("userAgent", Printable(v.useKey.name))
 	}

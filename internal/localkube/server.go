@@ -27,6 +27,8 @@ type Config struct {
 	Crowsnest bool
 	// Identity is made up if it is nil.
 	Identity *Identity
+	// Dir is a folder to make for the credentials, which is removed with the server. If it is empty, a temporary one is used.
+	Dir string
 	// Flags are added to those that a server on loopback needs.
 	Flags []string
 	// Log receives the server's output.
@@ -74,7 +76,12 @@ func Launch(config Config) (_ *Server, err error) {
 	if s.Client, err = rest.HTTPClientFor(s.RESTConfig()); err != nil {
 		return nil, err
 	}
-	if s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-"); err != nil {
+	if s.dir = config.Dir; s.dir == "" {
+		s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-")
+	} else {
+		err = os.MkdirAll(s.dir, 0o700)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if err := s.spawn(config); err != nil {

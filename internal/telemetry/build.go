@@ -2,14 +2,18 @@ package telemetry
 
 import (
 	"cmp"
+	"fmt"
 	"reflect"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"k8s.io/component-base/metrics"
 	"k8s.io/component-base/metrics/legacyregistry"
 )
+
+const devel = "(devel)"
 
 var thisModule = strings.TrimSuffix(reflect.TypeFor[Resource]().PkgPath(), "/internal/telemetry")
 
@@ -23,14 +27,24 @@ func registerBuildInfo() {
 	gauge.WithLabelValues(moduleVersion(build, thisModule), moduleVersion(build, "k8s.io/apiserver"), runtime.Version()).Set(1)
 }
 
-// moduleVersion returns the version of a module's code, which for one replaced by a folder is "(devel)".
+// moduleVersion returns the version of a module's code. One that comes from a folder has none, and
+// is "(devel)", followed by the binary's commit if Go recorded that.
 func moduleVersion(build *debug.BuildInfo, path string) string {
-	if build != nil {
-		for _, m := range append([]*debug.Module{&build.Main}, build.Deps...) {
-			if m.Path == path {
-				return cmp.Or(cmp.Or(m.Replace, m).Version, "(devel)")
-			}
+	if build == nil {
+		return "unknown"
+	}
+	modules := append([]*debug.Module{&build.Main}, build.Deps...)
+	i := slices.IndexFunc(modules, func(m *debug.Module) bool { return m.Path == path })
+	if i < 0 {
+		return "unknown"
+	}
+	if version := cmp.Or(modules[i].Replace, modules[i]).Version; version != "" && version != devel {
+		return version
+	}
+	for _, s := range build.Settings {
+		if s.Key == "vcs.revision" {
+			return fmt.Sprintf("%s %.12s", devel, s.Value)
 		}
 	}
-	return "unknown"
+	return devel
 }

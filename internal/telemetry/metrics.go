@@ -17,6 +17,7 @@ var (
 	watchers          = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
 	unreadable        = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
 	ready             = gauge("ready", "Caches of the resource that are filled and serving.")
+	behind            = gauge("behind", "Caches of the resource that cannot show that they are current.")
 	reduced           = gauge("reduced", "Caches of the resource that work in a reduced mode, by mode.", "mode")
 	formLookups       = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
 	rebuilds          = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
@@ -34,7 +35,7 @@ var (
 		Help: "The limit on all kinds of memory_bytes but entries, together.",
 	})
 
-	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready, reduced}
+	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready, behind, reduced}
 	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
 
@@ -87,7 +88,7 @@ type Resource struct {
 
 	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes    metrics.GaugeMetric
 	SharedBytes, IndexBytes, SnapshotBytes, IncomingBytes metrics.GaugeMetric
-	Starting, Live, Lagging, Unreadable, Ready            metrics.GaugeMetric
+	Starting, Live, Lagging, Unreadable, Ready, Behind    metrics.GaugeMetric
 	DecodedHits, DecodedMisses, FrameHits, FrameMisses    metrics.CounterMetric
 	FallbackScans                                         metrics.CounterMetric
 
@@ -96,12 +97,23 @@ type Resource struct {
 	Resync                                          stock.ResyncMetrics
 }
 
-// Acquire returns a resource's series.
-func Acquire(gr schema.GroupResource) *Resource {
+// AcquireUncached is for a resource without a cache, which has only what the methods count. The fields are nil.
+func AcquireUncached(gr schema.GroupResource) *Resource {
+	hold(gr)
+	return &Resource{GroupResource: gr}
+}
+
+// hold keeps the resource's series from being removed until Release.
+func hold(gr schema.GroupResource) {
 	Register()
 	users.Lock()
 	defer users.Unlock()
 	users.count[gr]++
+}
+
+// Acquire returns a resource's series.
+func Acquire(gr schema.GroupResource) *Resource {
+	hold(gr)
 	g, r := gr.Group, gr.Resource
 	// Rebuilds and mismatches are rare, and increase() misses the first one of a series that starts at 1.
 	for _, cause := range []RebuildCause{Restored, Compacted, OutOfOrder, Diverged, OtherCause} {
@@ -124,6 +136,7 @@ func Acquire(gr schema.GroupResource) *Resource {
 		Lagging:       watchers.WithLabelValues(g, r, "lagging"),
 		Unreadable:    unreadable.WithLabelValues(g, r),
 		Ready:         ready.WithLabelValues(g, r),
+		Behind:        behind.WithLabelValues(g, r),
 		DecodedHits:   formLookups.WithLabelValues(g, r, "decoded", "hit"),
 		DecodedMisses: formLookups.WithLabelValues(g, r, "decoded", "miss"),
 		FrameHits:     formLookups.WithLabelValues(g, r, "frame", "hit"),

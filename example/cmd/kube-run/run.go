@@ -47,7 +47,9 @@ func run(ctx context.Context, o options, serverFlags []string, out io.Writer) (e
 
 	_, _ = fmt.Fprintf(out, "Starting %s, which logs to %s.\n", o.binary, log.Name())
 	server, err := localkube.Start(ctx, localkube.Config{
-		Binary: o.binary, Etcd: etcd.Endpoint, Crowsnest: true, Identity: identity, Log: log, Flags: append([]string{
+		Binary: o.binary, Etcd: etcd.Endpoint, Crowsnest: true, Identity: identity, Log: log,
+		Dir: filepath.Join(o.dataDir, "credentials"),
+		Flags: append([]string{
 			// No controller manager is there to create the accounts that this plugin demands of Pods.
 			"--disable-admission-plugins=ServiceAccount",
 		}, serverFlags...),

@@ -64,7 +64,7 @@ function describe({ session, stream, caches }) {
   if (stream === "broken") return ["wait", "Reconnecting"];
   if (stream === "new" || caches === undefined) return ["wait", "Connecting"];
   if (caches === null) return ["wait", "No answer"];
-  if (caches.some((cache) => cache.state !== "Ready")) return ["wait", "Behind etcd"];
+  if (caches.some((cache) => !["Ready", "Uncached"].includes(cache.state))) return ["wait", "Behind etcd"];
   return ["good", "Live"];
 }
 

@@ -56,22 +56,33 @@ func newCompressors(level int) *sync.Pool {
 	}}
 }
 
-// deflate lends use the deflated form of plain.
-func deflate(compressors *sync.Pool, plain []byte, use func(deflated []byte)) {
+// deflate lends use the deflated form of what write writes. Writes do not fail, as they go to memory.
+func deflate(compressors *sync.Pool, write func(io.Writer), use func(deflated []byte)) {
 	c := compressors.Get().(*compressor)
 	defer compressors.Put(c)
 	c.out.Reset()
 	c.flate.Reset(&c.out)
-	// Neither fails, as they write to memory.
-	_, _ = c.flate.Write(plain)
+	write(c.flate)
 	_ = c.flate.Flush()
 	use(c.out.Bytes())
 }
 
-// Deflate makes a piece of plain, which it does not keep.
-func Deflate(plain []byte) *Piece {
-	p := &Piece{size: len(plain), crc: crc32.ChecksumIEEE(plain), shift: shiftBy(len(plain))}
-	deflate(tighter, plain, func(deflated []byte) { p.deflated = bytes.Clone(deflated) })
+// Deflate makes a piece of the texts, with the separator between them. It does not keep them.
+func Deflate(separator []byte, texts ...[]byte) *Piece {
+	p := &Piece{}
+	add := func(w io.Writer, plain []byte) {
+		_, _ = w.Write(plain)
+		p.size, p.crc = p.size+len(plain), crc32.Update(p.crc, crc32.IEEETable, plain)
+	}
+	deflate(tighter, func(w io.Writer) {
+		for i, text := range texts {
+			if i > 0 {
+				add(w, separator)
+			}
+			add(w, text)
+		}
+	}, func(deflated []byte) { p.deflated = bytes.Clone(deflated) })
+	p.shift = shiftBy(p.size)
 	return p
 }
 
@@ -112,7 +123,7 @@ func (m *Member) Add(out *bytes.Buffer, plain []byte) {
 	m.start(out)
 	switch n := len(plain); {
 	case n >= minDeflated:
-		deflate(fastest, plain, func(deflated []byte) { out.Write(deflated) })
+		deflate(fastest, func(w io.Writer) { _, _ = w.Write(plain) }, func(deflated []byte) { out.Write(deflated) })
 	case n > 0:
 		out.Write([]byte{0, byte(n), 0, ^byte(n), 0xff}) // a stored block
 		out.Write(plain)

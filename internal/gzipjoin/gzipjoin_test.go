@@ -29,7 +29,7 @@ func TestAnySequenceIsOneMember(t *testing.T) {
 			if want.Write(text); r.IntN(2) == 0 {
 				member.Add(&wire, text)
 			} else {
-				member.AddPiece(&wire, Deflate(text))
+				member.AddPiece(&wire, Deflate(nil, text))
 			}
 		}
 		if length > 0 {
@@ -62,7 +62,7 @@ func inflate(t *testing.T, wire io.Reader) ([]byte, error) {
 }
 
 func TestInflateNoticesDamage(t *testing.T) {
-	p := Deflate([]byte("a few words"))
+	p := Deflate([]byte(" "), []byte("a"), []byte("few"), []byte("words"))
 	plain, err := p.Inflate()
 	expect.NoError(t, err)
 	expect.Equal(t, "content", string(plain), "a few words")
@@ -79,7 +79,7 @@ func TestAnInflaterReadsAnyPartInAnyOrder(t *testing.T) {
 		text = strconv.AppendInt(text, r.Int64N(1000), 36)
 	}
 	texts := [][]byte{text, text[77:5000], text[:1]}
-	pieces := []*Piece{Deflate(texts[0]), Deflate(texts[1]), Deflate(texts[2])}
+	pieces := []*Piece{Deflate(nil, texts[0]), Deflate(nil, texts[1]), Deflate(nil, texts[2])}
 	var in Inflater
 	for range 200 {
 		i := r.IntN(len(texts))

@@ -3,8 +3,6 @@ package ready
 import (
 	"context"
 	"crypto/sha256"
-
-	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
 // part is a run with its bytes: a block, or else the items.
@@ -88,15 +86,14 @@ func (s *Sender) deflate(items []item) (*pack, error) {
 	plain, r := getBuffer(), getReader()
 	defer putBuffer(plain)
 	defer putReader(r)
-	spans := make([]span, len(items))
-	for i, it := range items {
-		if i > 0 {
-			plain.WriteString(s.form.Separator)
-		}
+	for _, it := range items {
 		if err := r.read(it, plain); err != nil {
 			return nil, err
 		}
-		spans[i] = span{end: uint32(plain.Len()), size: uint32(it.size())}
 	}
-	return &pack{block: gzipjoin.Deflate(plain.Bytes()), spans: spans}, nil
+	texts := make([][]byte, len(items))
+	for i, it := range items {
+		texts[i] = plain.Next(it.size())
+	}
+	return newBlock(texts, s.form.Separator), nil
 }

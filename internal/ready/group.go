@@ -88,7 +88,7 @@ func (g *Group) load(id runtime.Identifier, encode func(runtime.Object, io.Write
 	s := Sender{form: Form{Encode: encodeEach}, label: label{form: unique.Make(string(id)), casual: true}, meter: unmetered{}}
 	parts := []part{{run: run{objects: g.objects}}}
 	// A rival waits for no client, so there is no need to give up on it.
-	if s.loadItems(context.Background(), parts) != nil {
+	if s.loadItems(context.Background(), parts, false) != nil {
 		return nil
 	}
 	g.meter.Looked(len(g.objects)-encoded, encoded)

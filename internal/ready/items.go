@@ -18,24 +18,46 @@ type want struct {
 	rival *ref
 }
 
-func weighWant(w *want) int { return weigh(w.object) }
+// lot is the wants that make one pack.
+type lot struct {
+	wants  []*want
+	weight int
+	// part is set if they are all of its objects, and their pack is to be its block.
+	part *part
+}
+
+// appendLots appends wants of any parts, a few to a lot.
+func appendLots(lots []lot, wants []*want) []lot {
+	for some, weight := range groups(slices.Values(wants), func(w *want) int { return weigh(w.object) }, runWeight, packLen) {
+		lots = append(lots, lot{wants: some, weight: weight})
+	}
+	return lots
+}
 
 // loadItems gives items to the parts that have no block, and encodes those that nobody else does.
-func (s *Sender) loadItems(ctx context.Context, parts []part) error {
-	var missing []*want
+// With gzip, a lasting part that has to be encoded whole gets its block at once.
+func (s *Sender) loadItems(ctx context.Context, parts []part, gzip bool) error {
+	var lots []lot
+	var missing, loose []*want
 	for i := range parts {
 		p := &parts[i]
 		if p.whole != nil {
 			continue
 		}
 		p.items = make([]item, len(p.objects))
+		before := len(missing)
 		for j, o := range p.objects {
 			if p.items[j] = o.Shelf().item(s.label); p.items[j].pack == nil {
 				missing = append(missing, &want{object: o, item: &p.items[j]})
 			}
 		}
+		if own := missing[before:]; gzip && !p.casual && len(own) == len(p.objects) {
+			lots = append(lots, lot{wants: own, weight: p.weight, part: p})
+		} else {
+			loose = append(loose, own...)
+		}
 	}
-	if err := inBatches(missing, s.encodeShared); err != nil {
+	if err := inBatches(appendLots(lots, loose), s.encodeShared); err != nil {
 		return err
 	}
 	// A rival may fail, or the budget may have no room for what it made.
@@ -53,12 +75,15 @@ func (s *Sender) loadItems(ctx context.Context, parts []part) error {
 			lost = append(lost, w)
 		}
 	}
-	return inBatches(lost, s.encodePrivate)
+	return inBatches(appendLots(nil, lost), func(batch []lot) error {
+		_, err := s.makePacks(batch)
+		return err
+	})
 }
 
-func inBatches(wants []*want, do func(batch []*want) error) error {
-	var batches [][]*want
-	for batch := range groups(slices.Values(wants), weighWant, batchWeight, math.MaxInt) {
+func inBatches(lots []lot, do func(batch []lot) error) error {
+	var batches [][]lot
+	for batch := range groups(slices.Values(lots), func(l lot) int { return l.weight }, batchWeight, math.MaxInt) {
 		batches = append(batches, batch)
 	}
 	return spread(len(batches), func(i int) error { return do(batches[i]) })
@@ -66,43 +91,38 @@ func inBatches(wants []*want, do func(batch []*want) error) error {
 
 // encodeShared claims what it can of the batch, encodes that, and notes the rivals for the rest.
 // Claiming a batch only when its turn has come lets concurrent senders divide a stage between them.
-func (s *Sender) encodeShared(batch []*want) error {
+func (s *Sender) encodeShared(batch []lot) error {
 	var cells []*cell
-	var claimed [][]*want
-	for group := range groups(slices.Values(batch), weighWant, runWeight, packLen) {
+	var claimed []lot
+	for _, l := range batch {
 		c := newCell(s.label)
 		defer c.settle()
-		var mine []*want
-		for _, w := range group {
-			if w.rival = w.object.Shelf().items.hang(c, len(mine), always); w.rival == nil {
-				mine = append(mine, w)
+		var mine lot
+		for _, w := range l.wants {
+			if w.rival = w.object.Shelf().items.hang(c, len(mine.wants), always); w.rival == nil {
+				mine.wants = append(mine.wants, w)
 			}
 		}
-		if len(mine) > 0 {
+		if l.part != nil && len(mine.wants) == len(l.wants) {
+			mine.part, c.digest = l.part, l.part.digest
+			l.part.objects[0].Shelf().blocks.hang(c, 0, never)
+		}
+		if len(mine.wants) > 0 {
 			cells, claimed = append(cells, c), append(claimed, mine)
 		}
 	}
 	packs, err := s.makePacks(claimed)
 	for i, p := range packs {
-		cells[i].fill(p, claimed[i][0].object)
+		cells[i].fill(p, claimed[i].wants[0].object)
 	}
 	return err
 }
 
-func (s *Sender) encodePrivate(batch []*want) error {
-	var all [][]*want
-	for group := range groups(slices.Values(batch), weighWant, runWeight, packLen) {
-		all = append(all, group)
-	}
-	_, err := s.makePacks(all)
-	return err
-}
-
-// makePacks makes a pack of each group with one call of the encoder, and gives each want its item.
-func (s *Sender) makePacks(all [][]*want) ([]*pack, error) {
+// makePacks makes a pack of each lot with one call of the encoder, and gives each want its item.
+func (s *Sender) makePacks(lots []lot) ([]*pack, error) {
 	var objects []runtime.Object
-	for _, group := range all {
-		for _, w := range group {
+	for _, l := range lots {
+		for _, w := range l.wants {
 			objects = append(objects, w.object.Decode())
 		}
 	}
@@ -116,10 +136,16 @@ func (s *Sender) makePacks(all [][]*want) ([]*pack, error) {
 		return nil, err
 	}
 	s.meter.Encoded(len(encoded))
-	packs := make([]*pack, len(all))
-	for i, group := range all {
-		packs[i], encoded = newPack(encoded[:len(group)]), encoded[len(group):]
-		for j, w := range group {
+	packs := make([]*pack, len(lots))
+	for i, l := range lots {
+		items := encoded[:len(l.wants)]
+		if encoded = encoded[len(items):]; l.part != nil {
+			packs[i] = newBlock(items, s.form.Separator)
+			l.part.whole, l.part.items = packs[i], nil
+		} else {
+			packs[i] = newPack(items)
+		}
+		for j, w := range l.wants {
 			*w.item = item{pack: packs[i], index: j}
 		}
 	}

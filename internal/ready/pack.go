@@ -46,6 +46,18 @@ func newPack(items [][]byte) *pack {
 	return p
 }
 
+// newBlock makes a pack in the second layout.
+func newBlock(items [][]byte, separator string) *pack {
+	p := &pack{spans: make([]span, len(items))}
+	end := -len(separator)
+	for i, item := range items {
+		end += len(separator) + len(item)
+		p.spans[i] = span{end: uint32(end), size: uint32(len(item))}
+	}
+	p.block = gzipjoin.Deflate([]byte(separator), items...)
+	return p
+}
+
 // dictionary returns nil for an item that is too short to make one.
 func dictionary(item []byte) *s2.Dict {
 	if len(item) < s2.MinDictSize {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -119,7 +120,7 @@ func (w *world) send(ctx context.Context, encode Encoder, objects []Object, filt
 		if err := sender.Send(ctx, stage, out); err != nil {
 			return err
 		}
-		if size, err := sender.Size(ctx, stage); err != nil || size != out.Size()-before {
+		if size, err := sender.Size(ctx, stage, zipped); err != nil || size != out.Size()-before {
 			return fmt.Errorf("sent %d bytes, and measured %d: %w", out.Size()-before, size, err)
 		}
 		out.add([]byte(","))
@@ -183,7 +184,7 @@ func TestOnlyWhatChangedIsMadeAgain(t *testing.T) {
 		expect.Equal(t, what+": objects encoded", encoded, wantEncoded)
 		expect.AtMost(t, what+": packs and blocks", cells, maxCells)
 	}
-	expectMade("at first", all, len(all), len(all)/packLen+1+len(all)/reach)
+	expectMade("at first", all, len(all), len(all)/reach)
 	expectMade("again", all, 0, 0)
 	expectMade("a page", all[333:1333], 0, 2)
 	all[1000] = changed(all[1000], 8)
@@ -295,15 +296,15 @@ func TestAFlushedOutputHoldsNothing(t *testing.T) {
 }
 
 func TestWhatDoesNotCompressIsOnlyLent(t *testing.T) {
-	r, w := rand.New(rand.NewPCG(1, 0)), &world{}
+	random, w := rand.NewChaCha8([32]byte{}), &world{}
 	all := w.objects(100, 0)
 	for _, o := range all {
-		for range 300 {
-			o.(*object).noise += fmt.Sprintf("%x", r.Uint64())
-		}
+		secret := make([]byte, 4096)
+		_, _ = random.Read(secret)
+		o.(*object).noise = base64.StdEncoding.EncodeToString(secret)
 	}
 	held := []part{{run: run{objects: all}}}
-	expect.NoError(t, NewSender(Form{ID: "text", Encode: encodeRaw}, w).loadItems(t.Context(), held))
+	expect.NoError(t, NewSender(Form{ID: "text", Encode: encodeRaw}, w).loadItems(t.Context(), held, false))
 	goruntime.GC()
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
 	expect.Equal(t, "objects encoded while a sender holds them", w.encoded.Load(), 100)

@@ -34,10 +34,11 @@ func NewSender(form Form, meter Meter) *Sender {
 	return &Sender{form: form, label: label{form: unique.Make(form.ID)}, meter: meter}
 }
 
-// Size returns the length of the stage's objects, with the separators between them.
-func (s *Sender) Size(ctx context.Context, stage Stage) (int64, error) {
-	parts, err := s.load(ctx, stage, true)
-	if err != nil {
+// Size returns the length of the stage's objects, with the separators between them. gzip says
+// how they are likely to be sent.
+func (s *Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error) {
+	parts := s.parts(stage, true)
+	if err := s.loadItems(ctx, parts, gzip); err != nil {
 		return 0, err
 	}
 	size := -len(s.form.Separator)
@@ -54,7 +55,8 @@ func (s *Sender) Size(ctx context.Context, stage Stage) (int64, error) {
 
 // Send writes the stage's objects, with separators between them. It writes none unless it has them all.
 func (s *Sender) Send(ctx context.Context, stage Stage, out *Output) error {
-	parts, err := s.load(ctx, stage, out.gzip)
+	parts := s.parts(stage, out.gzip)
+	err := s.loadItems(ctx, parts, out.gzip)
 	if err == nil && out.gzip {
 		err = s.makeBlocks(ctx, parts)
 	}
@@ -86,7 +88,7 @@ func (s *Sender) Send(ctx context.Context, stage Stage, out *Output) error {
 	return out.err
 }
 
-func (s *Sender) load(ctx context.Context, stage Stage, useBlocks bool) ([]part, error) {
+func (s *Sender) parts(stage Stage, useBlocks bool) []part {
 	parts := make([]part, len(stage.runs))
 	for i, r := range stage.runs {
 		parts[i].run = r
@@ -94,7 +96,7 @@ func (s *Sender) load(ctx context.Context, stage Stage, useBlocks bool) ([]part,
 	if useBlocks {
 		s.findBlocks(parts)
 	}
-	return parts, s.loadItems(ctx, parts)
+	return parts
 }
 
 // check encodes one of the part's objects again, and looks for the result in what is about to be written.

@@ -131,7 +131,7 @@ func (l *takenList) measure(ctx context.Context, sender *ready.Sender, separator
 		if err := context.Cause(ctx); err != nil {
 			return 0, err
 		}
-		n, err := sender.Size(ctx, l.stages[i])
+		n, err := sender.Size(ctx, l.stages[i], l.acceptsGzip)
 		if err != nil {
 			return 0, err
 		}

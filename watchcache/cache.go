@@ -143,12 +143,18 @@ func (c *Cache) Everything() *Selector { return c.everything }
 // Apply takes the cache to the revision. The changes are all those since the last call, in order.
 // After an error the cache stays at its last snapshot, and must be closed.
 func (c *Cache) Apply(changes []Change, revision int64) error {
-	if err := c.apply(changes, revision); err != nil || len(changes) == 0 {
+	events, err := c.apply(changes, revision)
+	if err != nil || len(events) == 0 {
 		return err
 	}
 	c.origin.metrics.Received.Add(float64(len(changes)))
 	if !c.dispatcher.skipTo(c.Snapshot()) && c.undispatched.Add(1) == 1 {
 		c.wg.Go(c.dispatch)
+	}
+	for _, ev := range events {
+		if ev.before != nil {
+			ev.before.shelf.Clear()
+		}
 	}
 	// Only when history is full of undispatched events does the writer wait for fan-out.
 	if c.settle(); c.history.clogged.Swap(false) {
@@ -164,7 +170,7 @@ func (c *Cache) settle() {
 	c.config.Budget.ledger.Settle()
 }
 
-func (c *Cache) apply(changes []Change, revision int64) error {
+func (c *Cache) apply(changes []Change, revision int64) ([]*event, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	latest := c.Snapshot()
@@ -172,7 +178,7 @@ func (c *Cache) apply(changes []Change, revision int64) error {
 		if revision > latest.revision {
 			c.publish(latest.contents, revision, latest.position)
 		}
-		return nil
+		return nil, nil
 	}
 	now := time.Now()
 	events := make([]*event, len(changes))
@@ -190,16 +196,14 @@ func (c *Cache) apply(changes []Change, revision int64) error {
 		}
 		if err != nil {
 			c.draft = latest.fork()
-			return err
+			return nil, err
 		}
-		if earliest = change.Revision; before != nil {
-			before.shelf.Clear()
-		}
+		earliest = change.Revision
 		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now}
 	}
 	c.footprint.apply(events)
 	c.publish(c.draft.fork(), revision, c.history.append(events))
-	return nil
+	return events, nil
 }
 
 // Heal puts a readable entry in the place of the unreadable one with the same key and revision,

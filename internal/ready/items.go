@@ -22,7 +22,7 @@ type want struct {
 type lot struct {
 	wants  []*want
 	weight int
-	// part is set if they are all of its objects, and their pack is to be its block.
+	// part is set if they are all of its objects, and their pack may be its block.
 	part *part
 }
 
@@ -52,7 +52,7 @@ func (s *Sender) loadItems(ctx context.Context, parts []part, gzip bool) error {
 			}
 		}
 		if own := missing[before:]; gzip && !p.casual && len(own) == len(p.objects) {
-			lots = append(lots, lot{wants: own, weight: p.weight, part: p})
+			lots, loose = append(appendLots(lots, loose), lot{wants: own, weight: p.weight, part: p}), nil
 		} else {
 			loose = append(loose, own...)
 		}
@@ -103,9 +103,8 @@ func (s *Sender) encodeShared(batch []lot) error {
 				mine.wants = append(mine.wants, w)
 			}
 		}
-		if l.part != nil && len(mine.wants) == len(l.wants) {
-			mine.part, c.digest = l.part, l.part.digest
-			l.part.objects[0].Shelf().blocks.hang(c, 0, never)
+		if len(mine.wants) == len(l.wants) {
+			mine.part = l.part
 		}
 		if len(mine.wants) > 0 {
 			cells, claimed = append(cells, c), append(claimed, mine)
@@ -113,7 +112,11 @@ func (s *Sender) encodeShared(batch []lot) error {
 	}
 	packs, err := s.makePacks(claimed)
 	for i, p := range packs {
-		cells[i].fill(p, claimed[i].wants[0].object)
+		c, first := cells[i], claimed[i].wants[0].object
+		if c.fill(p, first); p.block != nil {
+			c.digest = claimed[i].part.digest
+			first.Shelf().blocks.hang(c, 0, never)
+		}
 	}
 	return err
 }
@@ -139,7 +142,7 @@ func (s *Sender) makePacks(lots []lot) ([]*pack, error) {
 	packs := make([]*pack, len(lots))
 	for i, l := range lots {
 		items := encoded[:len(l.wants)]
-		if encoded = encoded[len(items):]; l.part != nil {
+		if encoded = encoded[len(items):]; l.part != nil && !slices.ContainsFunc(items, outreachesDeflate) {
 			packs[i] = newBlock(items, s.form.Separator)
 			l.part.whole, l.part.items = packs[i], nil
 		} else {

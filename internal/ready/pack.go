@@ -58,6 +58,10 @@ func newBlock(items [][]byte, separator string) *pack {
 	return p
 }
 
+// outreachesDeflate reports whether an item is too long for deflate to see its neighbour. A dictionary
+// reaches further, so a pack of such items may be worth keeping when their block is not.
+func outreachesDeflate(item []byte) bool { return len(item) > 30<<10 }
+
 // dictionary returns nil for an item that is too short to make one.
 func dictionary(item []byte) *s2.Dict {
 	if len(item) < s2.MinDictSize {

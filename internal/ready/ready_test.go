@@ -224,18 +224,32 @@ func TestBlocksTakeThePlaceOfPacks(t *testing.T) {
 	expect.Equal(t, "objects encoded", int(w.encoded.Load()), len(all))
 }
 
-func TestAReplacedObjectKeepsNoBlockAlive(t *testing.T) {
+func TestAChangeLeavesNoOldBlockBehind(t *testing.T) {
 	w := &world{}
 	all := w.objects(200, 0)
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
-	history := slices.Clone(all)
-	for i, o := range history {
-		o.Shelf().Clear()
-		all[i] = changed(o, 8)
+	leases, history := w.running.Load(), slices.Clone(all)
+	for i := 90; i < 110; i++ {
+		all[i].Shelf().Clear()
+		all[i] = changed(all[i], 8)
+		expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
 	}
-	goruntime.GC()
-	expect.Equal(t, "a tenant is left", slices.ContainsFunc(w.tenants, func(t Tenant) bool { return !t.Gone() }), false)
+	expect.Equal(t, "leases", w.running.Load(), leases)
 	expect.NoError(t, w.send(t.Context(), encodeRaw, history, false, true))
+}
+
+func TestLargeObjectsThatAreAlikeAreKept(t *testing.T) {
+	w, bundle := &world{}, make([]byte, 36<<10)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(bundle)
+	all := w.objects(100, 48<<10)
+	for _, o := range all {
+		o.(*object).noise = o.Key() + base64.StdEncoding.EncodeToString(bundle)
+	}
+	for range 2 {
+		expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
+		goruntime.GC()
+	}
+	expect.Equal(t, "objects encoded", int(w.encoded.Load()), len(all))
 }
 
 func TestASenderOutlivesItsRival(t *testing.T) {

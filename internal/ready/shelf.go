@@ -9,10 +9,10 @@ type Shelf struct {
 }
 
 // Clear is for an object that has been replaced, which would otherwise keep its neighbours' old bytes
-// alive. It takes no lock. The shelf can be used again.
+// alive. It may end leases. The shelf can be used again.
 func (s *Shelf) Clear() {
-	s.items.head.Store(nil)
-	s.blocks.head.Store(nil)
+	s.items.clear()
+	s.blocks.clear()
 }
 
 // item returns the object's bytes, or an item without a pack if they are not there now.
@@ -41,6 +41,15 @@ func (r *ref) find(l label) *ref {
 }
 
 func (r *row) find(l label) *ref { return r.head.Load().find(l) }
+
+func (r *row) clear() {
+	if r.head.Load() == nil {
+		return
+	}
+	for old := r.head.Swap(nil); old != nil; old = old.next {
+		old.cell.release()
+	}
+}
 
 // successor returns the ref that has taken the place of old, if any has.
 func (r *row) successor(old *ref) *ref {

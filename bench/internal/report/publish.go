@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -15,13 +16,16 @@ const (
 	endResults   = "<!-- end results -->\n"
 )
 
+// headline has the IDs of the rows that a page shows first, in a table of their own.
+var headline = []string{"kube-rss", "kube-heap-read", "kube-lists", "kube-watchlists", "kube-changed", "kube-first"}
+
 // Publish puts the tables into a Markdown page, and the chart beside it under the same name.
 // The page is for users, so both leave out the targets.
 func (r *Results) Publish(page string) error {
 	if r.Setup.Quick || r.Setup.Source != "" {
 		return errors.New("only a full run on the built-in objects can be published")
 	}
-	r = r.withoutTargets()
+	r = r.forUsers()
 	text, err := os.ReadFile(page)
 	if err != nil {
 		return err
@@ -37,11 +41,16 @@ func (r *Results) Publish(page string) error {
 	return os.WriteFile(strings.TrimSuffix(page, filepath.Ext(page))+".svg", []byte(r.SVG()), 0o644)
 }
 
-func (r *Results) withoutTargets() *Results {
+func (r *Results) forUsers() *Results {
 	rows := slices.Clone(r.Rows)
 	for i := range rows {
-		rows[i].Target = 0
+		row := &rows[i]
+		row.Target = 0
+		if place := slices.Index(headline, row.ID); place >= 0 {
+			row.Section, row.Order = "The rows that matter most", place-len(headline)
+		}
 	}
+	slices.SortStableFunc(rows, func(a, b Row) int { return cmp.Compare(a.Order, b.Order) })
 	return &Results{Setup: r.Setup, Rows: rows}
 }
 

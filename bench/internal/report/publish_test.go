@@ -27,3 +27,10 @@ func TestPublishReplacesOnlyTheResults(t *testing.T) {
 		}
 	}
 }
+
+func TestAPageLeadsWithTheHeadline(t *testing.T) {
+	results := Results{Rows: []Row{row("a", Seconds, 1, nil, nil), row(headline[1], Seconds, 1, nil, nil), row(headline[0], Bytes, 1, nil, nil)}}
+	rows := results.forUsers().Rows
+	expect.Equal(t, "order", []string{rows[0].ID, rows[1].ID, rows[2].ID}, []string{headline[0], headline[1], "a"})
+	expect.Equal(t, "the headline has its own table", rows[1].Section != rows[2].Section, true)
+}

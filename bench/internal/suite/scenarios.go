@@ -142,7 +142,7 @@ var sections = []section{
 			}},
 		}},
 	}},
-	{"Memory and writes", []scenario{
+	{"The cache alone: memory and writes", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
 			{run: afterFill, rows: []row{
 				{"ready", "Time until ready", report.Seconds, target(1, 1.2)},
@@ -167,7 +167,7 @@ var sections = []section{
 			}},
 		}},
 	}},
-	{"Lists", []scenario{
+	{"The cache alone: lists", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
 			{run: firstList(jsonFormat), rows: []row{
 				{"list-first", "CPU of the first full list, cold, JSON", report.Seconds, target(0.5, 0.5)},
@@ -189,7 +189,7 @@ var sections = []section{
 			}},
 		}},
 	}},
-	{"Watches", []scenario{
+	{"The cache alone: watches", []scenario{
 		{shapes: dataset.Shapes, steps: []step{
 			{run: firstClient(jsonFormat), rows: []row{
 				{"first-json", "CPU of the first watch-list client, cold, JSON", report.Seconds, target(0.5, 0.5)},

@@ -104,10 +104,15 @@ func TestLabelSelectorsScanEverything(t *testing.T) {
 	}
 }
 
-// The test looks for leaked goroutines as soon as its stores are gone, so it is not parallel.
+// The test looks for leaked goroutines as soon as its stores are gone, so it is not parallel. It has a
+// process of its own, as thousands of goroutines crawl under the race detector once other tests have
+// used gigabytes.
 //
 // https://github.com/kubernetes/kubernetes/issues/111622
 func TestOneEtcdClientPerResource(t *testing.T) {
+	if testenv.Delegated(t) {
+		return
+	}
 	const resources, maxConnections = 1000, 8
 	etcd := testenv.StartEtcd(t)
 	proxy := testenv.StartProxy(t, etcd.Members[0])

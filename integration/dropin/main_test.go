@@ -1,24 +1,21 @@
 package dropin
 
 import (
-	"bytes"
 	"fmt"
 	"os"
-	"os/exec"
 	"regexp"
 	"runtime/pprof"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // TestMain looks for leaks among the library's goroutines only: API servers leave some of theirs behind.
 func TestMain(m *testing.M) {
 	testenv.CaptureLogs()
-	testenv.SetParallelism(32)
+	testenv.SetParallelism(12)
 	code := m.Run()
 	for deadline := time.Now().Add(testenv.Timeout / 4); code == 0; time.Sleep(20 * time.Millisecond) {
 		leaked := libraryGoroutines()
@@ -47,27 +44,10 @@ func libraryGoroutines() (stacks []string) {
 	return stacks
 }
 
-const ownProcessEnv = "CROWSNEST_TEST_OWN_PROCESS"
-
-// delegated runs the test in a process of its own and returns true, unless this is that process.
-// Metrics, goroutines and what is known of etcd's features are global, so a stock server in
-// another test could otherwise do what is expected of Crowsnest.
+// delegated makes the test parallel, and is otherwise testenv.Delegated. Metrics, goroutines and what is
+// known of etcd's features are global, so a stock server in another test could do what is expected of Crowsnest.
 func delegated(t *testing.T) bool {
 	t.Helper()
-	if os.Getenv(ownProcessEnv) == t.Name() {
-		return false
-	}
 	t.Parallel()
-	self, err := os.Executable()
-	expect.NoError(t, err)
-	pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
-	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout=8m", "-test.run="+pattern)
-	cmd.Env = append(os.Environ(), ownProcessEnv+"="+t.Name())
-	output, err := cmd.CombinedOutput()
-	t.Logf("%s", output)
-	expect.NoError(t, err)
-	if !bytes.Contains(output, []byte("--- PASS: "+t.Name()+" ")) {
-		t.Fatal("the process did not run the test")
-	}
-	return true
+	return testenv.Delegated(t)
 }

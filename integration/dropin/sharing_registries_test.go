@@ -155,6 +155,7 @@ func TestImpureRegistriesAnswerAsOnStock(t *testing.T) {
 			s.registry = func(store *registry.Store) rest.Storage { return editingRegistry{store, now} }
 		},
 		"around its storage": func(s *podSetup) {
+			s.etcd.StorageConfig.CountMetricPollPeriod = 0 // The poller would read the field that is set below.
 			s.registry = func(store *registry.Store) rest.Storage {
 				store.Storage.Storage = editingStorage{store.Storage.Storage, now}
 				return store

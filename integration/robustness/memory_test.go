@@ -129,8 +129,8 @@ func (l *memoryLoad) step() {
 	switch n := l.random.IntN(100); {
 	case n < 65:
 		l.write(store, namespace)
-	case n < 72:
-		// All but a few of one size go in one revision.
+	case n < 72 && !testenv.OnKine():
+		// All but a few of one size go in one revision, which kine cannot do.
 		prefix := store.Resource.EtcdKey(fmt.Sprintf("%s/%d-", namespace, pick(l.random, shapes...).size))
 		_, err := l.etcd.Client.Delete(l.ctx, prefix+"0002", clientv3.WithRange(prefix+"~"))
 		expect.NoError(l.t, err)

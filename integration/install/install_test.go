@@ -31,7 +31,7 @@ func buildSnippet(t *testing.T, r *release) {
 	_, snippet, _ := strings.Cut(committed(t, "README.md"), "```go\n")
 	snippet, _, _ = strings.Cut(snippet, "```")
 	if !regexp.MustCompile(`cacher\.(Install|Wrap)\(`).MatchString(snippet) {
-		t.Fatalf("the README's first Go block calls neither cacher.Install nor cacher.Install:\n%s", snippet)
+		t.Fatalf("the README's first Go block calls neither cacher.Install nor cacher.Wrap:\n%s", snippet)
 	}
 	dir := t.TempDir()
 	expect.NoError(t, os.WriteFile(filepath.Join(dir, "snippet.go"), []byte(snippet), 0o644))

@@ -20,12 +20,17 @@ import (
 type attributes struct {
 	set, key string
 	names    *vocabulary
+	// held stands in for all of that if the entry's text has inObject for a set.
+	held map[string]string
 }
 
 const (
 	maxScanned = 16
 	// tableMark is zero in more bytes than a number is ever written with.
 	tableMark = "\x80\x00"
+	// inObject takes the place of labels that are too many to pack, and are read from the decoded
+	// object. Like tableMark, it is no number's spelling.
+	inObject = "\x81\x00"
 	// maxSearchedKey bounds the work of looking for each value in the key.
 	maxSearchedKey = 512
 )
@@ -121,6 +126,10 @@ func (a attributes) near(name string) string {
 }
 
 func (a attributes) Lookup(name string) (string, bool) {
+	if a.held != nil {
+		value, ok := a.held[name]
+		return value, ok
+	}
 	var found, value string
 	for rest := a.near(name); rest != ""; {
 		found, rest = a.cutName(rest)

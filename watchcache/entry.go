@@ -64,7 +64,12 @@ func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime
 	text := appendText(append(make([]byte, 0, 1024), key...), string(object.GetUID()))
 	set := make([]byte, 0, 512)
 	text = appendText(text, appendAttributes(set, fields, key, &c.origin.names))
-	text = appendText(text, appendAttributes(set, labels, key, &c.origin.names))
+	labelsStay := len(labels) > compact.MaxMapLen && sameMap(labels, object.GetLabels())
+	if labelsStay {
+		text = appendText(text, inObject)
+	} else {
+		text = appendText(text, appendAttributes(set, labels, key, &c.origin.names))
+	}
 	text = appendValue(appendValue(text, object.GetNamespace(), key), object.GetName(), key)
 
 	e := &Entry{body: body{origin: c.origin}, revision: revision, storedSize: int32(storedSize)}
@@ -78,8 +83,17 @@ func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime
 		e.text = string(text)
 	}
 	e.key = e.text[:len(key)]
-	e.packed.Store(c.pack(e, obj, other))
+	if labelsStay {
+		e.packed.Store(compact.Keep(obj))
+	} else {
+		e.packed.Store(c.pack(e, obj, other))
+	}
 	return e, nil
+}
+
+// sameMap is false for an unstructured object, which makes a new map for each call.
+func sameMap(a, b map[string]string) bool {
+	return reflect.ValueOf(a).UnsafePointer() == reflect.ValueOf(b).UnsafePointer()
 }
 
 // NewUnreadable makes an entry for a value that could not be decoded. Requests that cover its
@@ -152,6 +166,10 @@ func (e *Entry) labels() attributes {
 	_, rest := cutText(e.text[len(e.key):])
 	_, rest = cutText(rest)
 	set, _ := cutText(rest)
+	if set == inObject {
+		kept, _ := e.packed.Load().View("")
+		return attributes{held: accessor(kept).GetLabels()}
+	}
 	return attributes{set: set, key: e.key, names: &e.origin.names}
 }
 

@@ -281,7 +281,7 @@ func TestLabelsBeyondTheVocabulary(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, testConfig(), 0)
 		o := newThing("ns/greedy", "")
-		for i := range 2 * maxNames {
+		for i := range maxNames {
 			o.Labels[fmt.Sprint("name-", i)] = "greedy"
 		}
 		f.put(o)

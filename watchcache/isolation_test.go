@@ -47,6 +47,40 @@ func TestALabelIsFoundWithoutReadingTheOthers(t *testing.T) {
 	}
 }
 
+func TestVeryManyLabelsAreNotCopied(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, testConfig(), 0)
+		selector := selectorOf(t, prefix, "a7=7,!b")
+		w := f.watch(WatchRequest{After: 1, Selector: selector})
+		o := newThing("ns/heavy", "")
+		o.Labels = manyLabels(10_000)
+		for _, value := range []string{"7", "other", "7"} {
+			o.Labels["a7"] = value
+			f.put(o)
+			var listed int
+			for range f.Snapshot().Select(selector, "") {
+				listed++
+			}
+			if (listed == 1) != (value == "7") {
+				t.Errorf("with a7=%s, the list has %d objects", value, listed)
+			}
+		}
+		events := drain(w)
+		for i := range events {
+			events[i], _, _ = strings.Cut(events[i], " {")
+		}
+		expect(t, events, "ADDED ns/heavy@2", "DELETED ns/heavy@3", "ADDED ns/heavy@4")
+
+		e := f.all()[0]
+		if len(e.text) > 1000 {
+			t.Errorf("the entry's text has %d bytes", len(e.text))
+		}
+		if clear(e.Object().(*thing).Labels); !selector.matches(e) {
+			t.Error("a caller's change to its copy reached the entry")
+		}
+	})
+}
+
 func TestACostlySelectorHoldsUpOnlyItsOwnWatcher(t *testing.T) {
 	for name, label := range map[string]string{
 		"many requirements": absent("x", maxWatchWeight),

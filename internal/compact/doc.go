@@ -40,7 +40,8 @@
 // the form cannot express is kept as it is and deep-copied on demand: one that
 // holds a func, a channel, a complex number, an interface with anything but a
 // JSON value, an unexported pointer (its identity may matter), a time zone other
-// than UTC and Local, or a cycle.
+// than UTC and Local, or a cycle. So is one with a typed map of more than
+// [MaxMapLen] entries.
 //
 // A [Packer] unpacks and compares a sample of its objects. After a mismatch it
 // keeps all further objects as they are.

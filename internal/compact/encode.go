@@ -12,6 +12,10 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 )
 
+// MaxMapLen is the most entries that a map of a typed object may have for the object to be packed.
+// Sorting more would take longer than decoding them did, and later events of the resource would wait.
+const MaxMapLen = 1024
+
 const (
 	// maxDepth is far beyond any real object. It is what ends a cycle.
 	maxDepth = 1000
@@ -27,7 +31,7 @@ type encoder struct {
 
 	buf     []byte
 	depth   int
-	refused bool // the object cannot be expressed; buf is void
+	refused bool // the object is to be kept; buf is void
 	heap    int  // bytes that decoding will allocate, apart from text
 
 	keys     []string          // a stack, for sorting
@@ -182,13 +186,18 @@ func (e *encoder) elements(p *plan, first unsafe.Pointer, n int) {
 	}
 }
 
+// mapLen refuses a map that is too long.
 func (e *encoder) mapLen(n, slotSize int) {
 	e.int(n)
 	e.heap += mapSize(n, slotSize)
+	e.refused = e.refused || n > MaxMapLen
 }
 
 // inKeyOrder writes each key of m, and has write follow it with the value.
 func inKeyOrder[V any](e *encoder, m map[string]V, write func(V)) {
+	if e.refused {
+		return
+	}
 	start := len(e.keys)
 	for k := range m {
 		e.keys = append(e.keys, k)
@@ -217,7 +226,9 @@ func (e *encoder) bytesMap(m map[string][]byte) {
 
 func (e *encoder) reflectMap(f *field, at unsafe.Pointer) {
 	m := reflect.NewAt(f.typ, at).Elem()
-	e.mapLen(m.Len(), f.key.size+f.elem.size)
+	if e.mapLen(m.Len(), f.key.size+f.elem.size); e.refused {
+		return
+	}
 	key, elem := reflect.New(f.key.typ), reflect.New(f.elem.typ)
 	write := func(k, v reflect.Value) {
 		key.Elem().Set(k)

@@ -111,6 +111,30 @@ func TestIdentitiesSurvive(t *testing.T) {
 	})
 }
 
+func mapOf[V any](n int, value func(i int) V) map[string]V {
+	m := map[string]V{}
+	for i := range n {
+		m[key(i)] = value(i)
+	}
+	return m
+}
+
+func TestOnlyObjectsWithLongTypedMapsAreKept(t *testing.T) {
+	for _, n := range []int{MaxMapLen, MaxMapLen + 1} {
+		for name, obj := range map[string]runtime.Object{
+			"strings": &corev1.ConfigMap{Data: mapOf(n, key)},
+			"bytes":   &corev1.Secret{Data: mapOf(n, func(i int) []byte { return []byte(key(i)) })},
+			"other":   hold(mapOf(n, func(i int) int { return i })),
+		} {
+			v := newPacker(t).Pack("a", obj, nil)
+			if isKept(v) != (n > MaxMapLen) || !reflect.DeepEqual(v.Unpack("a"), obj) {
+				t.Errorf("%d %s: kept is %t, or the copy differs", n, name, isKept(v))
+			}
+		}
+		roundTrip(t, newPacker(t), hold(mapOf(n, func(i int) any { return key(i) })))
+	}
+}
+
 func TestInexpressibleObjectsAreKept(t *testing.T) {
 	loop := &tree{}
 	loop.Next = loop

@@ -124,11 +124,23 @@ func (m meter) reachable(v reflect.Value) int {
 		}
 	case reflect.Map:
 		if m.first(v) {
-			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size()))
-			for it := v.MapRange(); it.Next(); {
-				n += m.reachable(it.Key()) + m.reachable(it.Value())
-			}
+			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size())) + m.members(v)
 		}
+	}
+	return n
+}
+
+func (m meter) members(v reflect.Value) int {
+	n := 0
+	if v.Type() == reflect.TypeFor[map[string]string]() && v.CanInterface() { // spared two allocations for each
+		texts, _ := reflect.TypeAssert[map[string]string](v)
+		for key, value := range texts {
+			n += AllocSize(len(key)) + AllocSize(len(value))
+		}
+		return n
+	}
+	for it := v.MapRange(); it.Next(); {
+		n += m.reachable(it.Key()) + m.reachable(it.Value())
 	}
 	return n
 }

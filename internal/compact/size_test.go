@@ -1,6 +1,7 @@
 package compact
 
 import (
+	"fmt"
 	"math"
 	"math/rand"
 	goruntime "runtime"
@@ -61,7 +62,7 @@ func TestEstimates(t *testing.T) {
 		},
 		"large map": func(i int) runtime.Object {
 			m := map[int]int64{}
-			for k := range 10 + 5*i {
+			for k := range 10 + i*(MaxMapLen-10)/299 {
 				m[k] = 1
 			}
 			return hold(m)
@@ -89,6 +90,12 @@ func TestEstimateOfKeptObject(t *testing.T) {
 	for _, s := range shapes {
 		build := func(i int) *Packed { return Keep(s.pod(t, i)) }
 		checkEstimate(t, s.name, build(0).Size(), heapOf(100, build))
+	}
+	for _, n := range []int{MaxMapLen + 1, 3000, 10_000} {
+		build := func(int) *Packed {
+			return Keep(&corev1.ConfigMap{Data: mapOf(n, func(i int) string { return strings.Repeat("x", 20+i%50) })})
+		}
+		checkEstimate(t, fmt.Sprint(n, " keys"), build(0).Size(), heapOf(20, build))
 	}
 }
 

@@ -43,7 +43,8 @@ func heavySelector(t *trial) (err error) {
 
 	refused, stop := t.startHeavyWatch(name.Namespace, strings.Join(requirements, ","))
 	defer stop()
-	delays := make([]float64, 5)
+	// The heavy watcher, the decoder and etcd compete for the cores, so single rounds vary tenfold.
+	delays := make([]float64, 101)
 	for i := range delays {
 		var delay []float64
 		c := crowd{members: []member{timed(&delay, 1)}, writes: Writes{Indexes: []int{0}}}

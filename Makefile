@@ -64,7 +64,7 @@ kube-test: bin/kube-run bin/kine-0.17.8
 	$(KUBE_TEST) -p 1 ./integration/kube ./integration/apiextensions
 	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.17.8" $(KUBE_TEST) -skip '^TestKubeRun$$' ./integration/kube
 
-## Measure Crowsnest beside the stock cacher (about 25 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (about 20 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench: crowsnest-apiserver
 	go run ./bench $(value BENCH)

@@ -132,13 +132,13 @@ var sections = []section{
 				{"kube-node", "CPU of a list of one node's 30 objects", report.Seconds, nil},
 			}},
 			{run: kubeHeap, cumulative: true, rows: []row{
-				{"kube-heap-read", "Server's live heap after all these reads", report.Bytes, target(1.3, 5.5)},
+				{"kube-heap-read", "Server's live heap after every kind of read", report.Bytes, target(1.3, 5.5)},
 			}},
 			{run: kubeAfterIdle, costly: caches, rows: []row{
 				{"kube-idle", "CPU of a list after 45 idle seconds", report.Seconds, target(10, 30)},
 			}},
 			{run: kubePeak, cumulative: true, rows: []row{
-				{"kube-rss", "Server's peak RSS over all of that", report.Bytes, target(1.7, 5)},
+				{"kube-rss", "Server's peak RSS over every kind of read", report.Bytes, target(1.7, 5)},
 			}},
 		}},
 	}},

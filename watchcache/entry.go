@@ -64,7 +64,7 @@ func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime
 	text := appendText(append(make([]byte, 0, 1024), key...), string(object.GetUID()))
 	set := make([]byte, 0, 512)
 	text = appendText(text, appendAttributes(set, fields, key, &c.origin.names))
-	labelsStay := len(labels) > compact.MaxMapLen && sameMap(labels, object.GetLabels())
+	labelsStay := len(labels) > compact.MaxMapLen && holdsLabels(obj, labels)
 	if labelsStay {
 		text = appendText(text, inObject)
 	} else {
@@ -91,9 +91,10 @@ func (c *Cache) NewEntry(key string, revision int64, storedSize int, obj runtime
 	return e, nil
 }
 
-// sameMap is false for an unstructured object, which makes a new map for each call.
-func sameMap(a, b map[string]string) bool {
-	return reflect.ValueOf(a).UnsafePointer() == reflect.ValueOf(b).UnsafePointer()
+// holdsLabels reports whether that very map is in obj. An unstructured object makes a new one for each call.
+func holdsLabels(obj runtime.Object, labels map[string]string) bool {
+	_, unstructured := obj.(runtime.Unstructured)
+	return !unstructured && reflect.ValueOf(accessor(obj).GetLabels()).UnsafePointer() == reflect.ValueOf(labels).UnsafePointer()
 }
 
 // NewUnreadable makes an entry for a value that could not be decoded. Requests that cover its

@@ -18,6 +18,7 @@ const (
 	mapHeaderSize  = 48
 	mapTableSize   = 40
 	mapGroupSlots  = 8
+	mapTableSlots  = 1024
 	handleOverhead = 160 // an entry in the map of package unique
 )
 
@@ -63,6 +64,7 @@ func allocFloor(n int) int {
 
 // mapSize estimates a map made for n entries: one group of slots, or a power
 // of two of them, at most seven eighths full. A slot has one control byte.
+// A long map is several tables, of which some fill up and split before the others.
 func mapSize(n, slotSize int) int {
 	switch {
 	case n == 0:
@@ -71,16 +73,30 @@ func mapSize(n, slotSize int) int {
 		return mapHeaderSize + AllocSize(mapGroupSlots*(slotSize+1))
 	}
 	slots := 1 << bits.Len(uint(n*8/7-1))
-	return mapHeaderSize + mapTableSize + AllocSize(slots*(slotSize+1))
+	if slots <= mapTableSlots {
+		return mapHeaderSize + mapTableSize + AllocSize(slots*(slotSize+1))
+	}
+	tables := slots / mapTableSlots
+	if n > slots*27/32 {
+		tables += (tables + 2) / 3
+	}
+	return mapHeaderSize + tables*(mapTableSize+AllocSize(mapTableSlots*(slotSize+1)))
 }
 
 // measure estimates the heap that an object of any type retains.
 func measure(obj any) int {
-	return meter{}.reachable(reflect.ValueOf(obj))
+	return new(meter).reachable(reflect.ValueOf(obj))
 }
 
-// meter is the set of references that measure has counted.
-type meter map[reference]bool
+// treeDepth is deeper than typed objects go.
+const treeDepth = 64
+
+// meter takes an object for a tree, as decoded ones are, until it gets deep enough for a cycle.
+// Only then does it note references, which costs more than all the rest.
+type meter struct {
+	depth   int
+	counted map[reference]bool
+}
 
 type reference struct {
 	to  unsafe.Pointer
@@ -88,18 +104,26 @@ type reference struct {
 }
 
 // first reports whether v, a pointer, slice or map, leads somewhere new.
-func (m meter) first(v reflect.Value) bool {
-	ref := reference{v.UnsafePointer(), v.Type()}
-	if v.IsNil() || m[ref] {
+func (m *meter) first(v reflect.Value) bool {
+	if v.IsNil() {
 		return false
 	}
-	m[ref] = true
-	return true
+	if m.counted == nil {
+		if m.depth < treeDepth {
+			return true
+		}
+		m.counted = map[reference]bool{}
+	}
+	ref := reference{v.UnsafePointer(), v.Type()}
+	counted := m.counted[ref]
+	m.counted[ref] = true
+	return !counted
 }
 
 // reachable returns the bytes that v refers to, without those of v itself.
-func (m meter) reachable(v reflect.Value) int {
+func (m *meter) reachable(v reflect.Value) int {
 	n := 0
+	m.depth++
 	switch v.Kind() {
 	case reflect.String:
 		n = AllocSize(v.Len())
@@ -127,17 +151,26 @@ func (m meter) reachable(v reflect.Value) int {
 			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size())) + m.members(v)
 		}
 	}
+	m.depth--
 	return n
 }
 
-func (m meter) members(v reflect.Value) int {
+func (m *meter) members(v reflect.Value) int {
 	n := 0
-	if v.Type() == reflect.TypeFor[map[string]string]() && v.CanInterface() { // spared two allocations for each
-		texts, _ := reflect.TypeAssert[map[string]string](v)
-		for key, value := range texts {
-			n += AllocSize(len(key)) + AllocSize(len(value))
+	// The maps that are likely to be long are spared reflection's two allocations for each member.
+	if v.CanInterface() {
+		switch members := v.Interface().(type) {
+		case map[string]string:
+			for key, value := range members {
+				n += AllocSize(len(key)) + AllocSize(len(value))
+			}
+			return n
+		case map[string][]byte:
+			for key, value := range members {
+				n += AllocSize(len(key)) + AllocSize(cap(value))
+			}
+			return n
 		}
-		return n
 	}
 	for it := v.MapRange(); it.Next(); {
 		n += m.reachable(it.Key()) + m.reachable(it.Value())
@@ -145,7 +178,7 @@ func (m meter) members(v reflect.Value) int {
 	return n
 }
 
-func (m meter) elements(v reflect.Value) int {
+func (m *meter) elements(v reflect.Value) int {
 	n := 0
 	if !isScalar(v.Type().Elem()) {
 		for i := range v.Len() {

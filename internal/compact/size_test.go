@@ -91,11 +91,16 @@ func TestEstimateOfKeptObject(t *testing.T) {
 		build := func(i int) *Packed { return Keep(s.pod(t, i)) }
 		checkEstimate(t, s.name, build(0).Size(), heapOf(100, build))
 	}
-	for _, n := range []int{MaxMapLen + 1, 3000, 10_000} {
-		build := func(int) *Packed {
-			return Keep(&corev1.ConfigMap{Data: mapOf(n, func(i int) string { return strings.Repeat("x", 20+i%50) })})
+	for _, n := range []int{MaxMapLen + 1, 1790, 3000, 7000, 10_000, 14_000} {
+		for name, object := range map[string]func() runtime.Object{
+			"texts": func() runtime.Object { return &corev1.ConfigMap{Data: mapOf(n, func(int) string { return "" })} },
+			"bytes": func() runtime.Object {
+				return &corev1.Secret{Data: mapOf(n, func(int) []byte { return make([]byte, 32) })}
+			},
+		} {
+			build := func(int) *Packed { return Keep(object()) }
+			checkEstimate(t, fmt.Sprint(n, " ", name), build(0).Size(), heapOf(20, build))
 		}
-		checkEstimate(t, fmt.Sprint(n, " keys"), build(0).Size(), heapOf(20, build))
 	}
 }
 

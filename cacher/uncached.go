@@ -45,7 +45,7 @@ func (u *uncached) Watch(ctx context.Context, key string, opts storage.ListOptio
 	u.mu.Unlock()
 	if err != nil {
 		u.metrics.Refused("watchers")
-		u.refusals.Note(ctx, u.metrics.GroupResource.String(), err)
+		u.refusals.Note(ctx, u.metrics.String(), err)
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(ctx)

@@ -87,7 +87,7 @@ func TestSharedReadsPassTheServersFilters(t *testing.T) {
 	}
 	const count = 200
 	etcd, log := testenv.StartEtcd(t), &auditLog{}
-	seedPods(etcd, testenv.ManyPods("a", count, 20_000))
+	seedPods(etcd, testenv.ManyPods("a", count, 4_000)) // one batch, wherever the runs end
 	s := startPods(t, crowsnest, etcd.Transport(), withUsers, func(s *podSetup) {
 		s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log
 		s.config.Authorization.Authorizer = authorizer.AuthorizerFunc(func(ctx context.Context, _ authorizer.Attributes) (authorizer.Decision, string, error) {
@@ -125,7 +125,7 @@ func TestSharedReadsPassTheServersFilters(t *testing.T) {
 	scraped := s.scrape(t)
 	for pattern, want := range map[string]float64{
 		`apiserver_request_total{.*dry_run="",.*resource="pods".*verb="LIST"`:         2,
-		`apiserver_request_total{.*dry_run="All",.*resource="pods".*verb="LIST"`:      3, // two batches and a check
+		`apiserver_request_total{.*dry_run="All",.*resource="pods".*verb="LIST"`:      2, // a batch and a check
 		`apiserver_request_sli_duration_seconds_count{.*resource="pods".*verb="LIST"`: 2,
 		`apiserver_watch_events_total{.*resource="pods"`:                              2 * (count + 1),
 		`apiserver_init_events_total{.*resource="pods"`:                               2 * count,

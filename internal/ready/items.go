@@ -28,7 +28,7 @@ type lot struct {
 
 // appendLots appends wants of any parts, a few to a lot.
 func appendLots(lots []lot, wants []*want) []lot {
-	for some, weight := range groups(slices.Values(wants), func(w *want) int { return weigh(w.object) }, runWeight, packLen) {
+	for some, weight := range divide(wants, func(w *want) int { return weigh(w.object) }, packLen) {
 		lots = append(lots, lot{wants: some, weight: weight})
 	}
 	return lots

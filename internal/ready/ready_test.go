@@ -299,6 +299,24 @@ func TestGroups(t *testing.T) {
 	expect.Equal(t, "groups", got, [][]int{{1, 1, 1}, {1}, {9}, {2, 3}, {1}})
 }
 
+func TestDivideLeavesNoSmallRemainder(t *testing.T) {
+	const most = 10
+	for _, bound := range []struct{ weight, maxLen int }{{1, most}, {runWeight / most, 1000}} {
+		var all []int
+		for n := range 5 * most {
+			var joined []int
+			for group, weight := range divide(all, func(int) int { return bound.weight }, bound.maxLen) {
+				if len(group) < min(n, most/2) || len(group) > most || weight != len(group)*bound.weight {
+					t.Errorf("%d objects of weight %d: a group of %d that weighs %d", n, bound.weight, len(group), weight)
+				}
+				joined = append(joined, group...)
+			}
+			expect.Equal(t, "objects", joined, all)
+			all = append(all, n)
+		}
+	}
+}
+
 func TestAFlushedOutputHoldsNothing(t *testing.T) {
 	var wire bytes.Buffer
 	out := NewOutput(&wire, true)

@@ -86,7 +86,7 @@ func Stages(objects iter.Seq[Object], filtered bool) iter.Seq[Stage] {
 func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 	return func(yield func(run) bool) {
 		emit := func(stretch []Object, casual bool) bool {
-			for part, weight := range groups(slices.Values(stretch), weigh, runWeight, math.MaxInt) {
+			for part, weight := range divide(stretch, weigh, math.MaxInt) {
 				if !yield(run{objects: part, weight: weight, casual: casual}) {
 					return false
 				}
@@ -110,6 +110,23 @@ func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 			pending, first = slices.Delete(pending, 0, end), false
 		}
 		emit(pending, true)
+	}
+}
+
+// divide yields the groups that make a run or a pack each. The last two share what is left, because
+// a remainder of one or two objects would not shrink enough to be kept.
+func divide[T any](all []T, weigh func(T) int, maxLen int) iter.Seq2[[]T, int] {
+	return func(yield func([]T, int) bool) {
+		left := len(all)
+		for group, weight := range groups(slices.Values(all), weigh, runWeight, maxLen) {
+			if len(group) < left && left < 2*len(group) {
+				groups(slices.Values(all[len(all)-left:]), weigh, runWeight, (left+1)/2)(yield)
+				return
+			}
+			if left -= len(group); !yield(group, weight) {
+				return
+			}
+		}
 	}
 }
 

@@ -226,10 +226,10 @@ func TestBlocksTakeThePlaceOfPacks(t *testing.T) {
 
 func TestAChangeLeavesNoOldBlockBehind(t *testing.T) {
 	w := &world{}
-	all := w.objects(200, 0)
+	all := w.objects(600, 0) // so that, whatever the seed, the changes are far from the casual first and last runs
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
 	leases, history := w.running.Load(), slices.Clone(all)
-	for i := 90; i < 110; i++ {
+	for i := 290; i < 310; i++ {
 		all[i].Shelf().Clear()
 		all[i] = changed(all[i], 8)
 		expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))
@@ -315,6 +315,15 @@ func TestDivideLeavesNoSmallRemainder(t *testing.T) {
 			all = append(all, n)
 		}
 	}
+}
+
+func TestDivideMovesOnlyWhatFits(t *testing.T) {
+	all := slices.Concat(slices.Repeat([]int{runWeight / 20}, 20), slices.Repeat([]int{runWeight / 5}, 4))
+	var lengths []int
+	for group := range divide(all, func(n int) int { return n }, packLen) {
+		lengths = append(lengths, len(group))
+	}
+	expect.Equal(t, "lengths", lengths, []int{16, 8})
 }
 
 func TestAFlushedOutputHoldsNothing(t *testing.T) {

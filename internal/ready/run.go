@@ -113,19 +113,30 @@ func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 	}
 }
 
-// divide yields the groups that make a run or a pack each. The last two share what is left, because
-// a remainder of one or two objects would not shrink enough to be kept.
+// divide is groups for a slice, except that a short last group takes over from the one before, as far
+// as runWeight allows: one or two large objects by themselves would not shrink enough to be kept.
 func divide[T any](all []T, weigh func(T) int, maxLen int) iter.Seq2[[]T, int] {
 	return func(yield func([]T, int) bool) {
 		left := len(all)
 		for group, weight := range groups(slices.Values(all), weigh, runWeight, maxLen) {
-			if len(group) < left && left < 2*len(group) {
-				groups(slices.Values(all[len(all)-left:]), weigh, runWeight, (left+1)/2)(yield)
-				return
+			if left -= len(group); left == 0 || left >= len(group) {
+				if !yield(group, weight) {
+					return
+				}
+				continue
 			}
-			if left -= len(group); !yield(group, weight) {
-				return
+			spare := runWeight
+			for _, next := range all[len(all)-left:] {
+				spare -= weigh(next)
 			}
+			for last := len(group) - 1; last > left && weigh(group[last]) <= spare; last-- {
+				moved := weigh(group[last])
+				group, weight, spare, left = group[:last], weight-moved, spare-moved, left+1
+			}
+			if yield(group, weight) {
+				groups(slices.Values(all[len(all)-left:]), weigh, runWeight, maxLen)(yield)
+			}
+			return
 		}
 	}
 }

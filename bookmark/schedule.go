@@ -1,9 +1,10 @@
 package bookmark
 
 import (
+	"cmp"
 	"time"
 
-	"github.com/tidwall/btree"
+	"github.com/crowsnest/crowsnest/internal/btree"
 )
 
 // deadlineLead is how long before its watch times out a client gets a last bookmark, so that
@@ -15,7 +16,7 @@ const deadlineLead = 2 * time.Second
 type Schedule[W comparable] struct {
 	interval  time.Duration
 	byWatcher map[W]turn[W]
-	byTime    *btree.BTreeG[turn[W]]
+	byTime    *btree.Tree[turn[W]]
 	serial    uint64
 }
 
@@ -28,13 +29,10 @@ type turn[W comparable] struct {
 
 // NewSchedule returns an empty schedule.
 func NewSchedule[W comparable](interval time.Duration) *Schedule[W] {
-	earlier := func(a, b turn[W]) bool {
-		return a.due.Before(b.due) || a.due.Equal(b.due) && a.serial < b.serial
-	}
 	return &Schedule[W]{
 		interval:  interval,
 		byWatcher: map[W]turn[W]{},
-		byTime:    btree.NewBTreeGOptions(earlier, btree.Options{NoLocks: true}),
+		byTime:    btree.New(func(a, b turn[W]) int { return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.serial, b.serial)) }),
 	}
 }
 
@@ -60,27 +58,25 @@ func (s *Schedule[W]) Remove(watcher W) {
 }
 
 // Next returns the first time after now at which a bookmark falls due, or zero if none does.
-func (s *Schedule[W]) Next(now time.Time) (due time.Time) {
-	s.byTime.Ascend(turn[W]{due: now.Add(time.Nanosecond)}, func(t turn[W]) bool {
-		due = t.due
-		return false
-	})
-	return due
+func (s *Schedule[W]) Next(now time.Time) time.Time {
+	for t := range s.byTime.From(turn[W]{due: now.Add(time.Nanosecond)}) {
+		return t.due
+	}
+	return time.Time{}
 }
 
 // Offer calls send for each watcher whose bookmark is due. If send returns false, the watcher
 // stays due; otherwise its next bookmark is scheduled.
 func (s *Schedule[W]) Offer(now time.Time, send func(W) bool) {
 	var served []turn[W]
-	s.byTime.Scan(func(t turn[W]) bool {
+	for t := range s.byTime.All() {
 		if t.due.After(now) {
-			return false
+			break
 		}
 		if send(t.watcher) {
 			served = append(served, t)
 		}
-		return true
-	})
+	}
 	for _, t := range served {
 		s.Add(t.watcher, now, t.deadline)
 	}

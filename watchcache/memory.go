@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/crowsnest/crowsnest/internal/btree"
 	"github.com/crowsnest/crowsnest/internal/ledger"
 )
 
@@ -21,7 +22,7 @@ import (
 // snapshots and channels (backlog.go) that still refer to it.
 
 // leafSlots is how many slots one write copies of a tree that an older snapshot shares.
-const leafSlots = treeDegree * 3 / 2
+const leafSlots = btree.Degree * 3 / 2
 
 // accounts are those of a cache's that history and its origin do not keep themselves.
 type accounts struct{ indexes, snapshots, incoming *ledger.Account }

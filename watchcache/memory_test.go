@@ -74,6 +74,26 @@ func TestNothingKeepsAnEntryThatHistoryHasLetGo(t *testing.T) {
 	}
 }
 
+func TestUnchangedNeighboursKeepNoReplacedEntry(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.HistoryMaxEvents = 10
+		f := start(t, config, 2000)
+		var versions []weak.Pointer[Entry]
+		for i := range 2000 {
+			if o := newThing(fmt.Sprintf("ns/%04d", i), ""); i/40%2 == 0 {
+				versions = append(versions, weak.Make(f.Snapshot().Get(keyOf(o))))
+				f.put(o)
+			}
+		}
+		time.Sleep(3 * maxTick)
+		synctest.Wait()
+		if got, events := alive(versions), f.Stats().HistoryEvents; got > events {
+			t.Errorf("%d replaced versions are alive, with %d events in history", got, events)
+		}
+	})
+}
+
 func TestEventsAreWithdrawnOnlyFromAStalledClientThatHistoryHasPassed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, withBudget(2<<20), 0)

@@ -8,7 +8,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/btree"
 )
 
-// slotSize is what one entry costs in a tree, with the nodes and their spare room.
+// slotSize estimates, from above, what one entry costs in a tree, with the nodes and their spare room.
 const slotSize = 48
 
 // pivot stands for a key in a search.

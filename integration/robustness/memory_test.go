@@ -29,7 +29,8 @@ const unreported = 4 << 20
 
 // TestMemoryIsAccountedFor measures the heap of the process, so nothing may run beside it.
 func TestMemoryIsAccountedFor(t *testing.T) {
-	seeds := []uint64{1, 2, 3}
+	// The last one deletes large objects whose neighbours stay untouched.
+	seeds := []uint64{1, 2, 3, 548146552}
 	if *seedFlag != 0 {
 		seeds = []uint64{*seedFlag}
 	}

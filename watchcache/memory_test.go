@@ -77,7 +77,7 @@ func TestNothingKeepsAnEntryThatHistoryHasLetGo(t *testing.T) {
 func TestUnchangedNeighboursKeepNoReplacedEntry(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		config := testConfig()
-		config.HistoryMaxEvents = 10
+		config.HistoryMaxEvents, config.Indexes = 10, []string{"l:n", "f:node"}
 		f := start(t, config, 2000)
 		var versions []weak.Pointer[Entry]
 		for i := range 2000 {
@@ -88,7 +88,7 @@ func TestUnchangedNeighboursKeepNoReplacedEntry(t *testing.T) {
 		}
 		time.Sleep(3 * maxTick)
 		synctest.Wait()
-		if got, events := alive(versions), f.Stats().HistoryEvents; got > events {
+		if got, events := alive(versions), f.Stats().HistoryEvents; got > events || events > config.HistoryMaxEvents {
 			t.Errorf("%d replaced versions are alive, with %d events in history", got, events)
 		}
 	})

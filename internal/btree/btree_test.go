@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"sync"
 	"testing"
 	"weak"
 
@@ -66,6 +67,9 @@ func checkShape(t *testing.T, n *node[item], root bool) (height int) {
 	if len(n.items) > maxItems || !root && len(n.items) < minItems || !n.leaf() && len(n.children) != len(n.items)+1 {
 		t.Fatalf("a node has %d items and %d children", len(n.items), len(n.children))
 	}
+	if usesSpareRoom(n.items) || usesSpareRoom(n.children) {
+		t.Fatal("a node refers to something past the end of a slice")
+	}
 	for i, child := range n.children {
 		below := checkShape(t, child, false)
 		if i > 0 && below != height {
@@ -74,6 +78,11 @@ func checkShape(t *testing.T, n *node[item], root bool) (height int) {
 		height = below
 	}
 	return height + 1
+}
+
+func usesSpareRoom[T comparable](s []T) bool {
+	var zero T
+	return slices.ContainsFunc(s[len(s):cap(s)], func(v T) bool { return v != zero })
 }
 
 // TestForksAgreeWithSlices grows and shrinks several trees, which are forked from each other on the way.
@@ -107,6 +116,26 @@ func TestForksAgreeWithSlices(t *testing.T) {
 			}
 			m.check(t, item{})
 		}
+	}
+}
+
+// TestForksDoNotDisturbReaders says most under the race detector.
+func TestForksDoNotDisturbReaders(t *testing.T) {
+	m := &modelled{tree: New(byKey)}
+	for key := range 2000 {
+		m.write(t, item{2 * key, 1}, false)
+	}
+	var writer sync.WaitGroup
+	defer writer.Wait()
+	writer.Go(func() {
+		for key := range 4000 {
+			fork := m.tree.Fork()
+			fork.Set(item{key, 2})
+			fork.Delete(item{Key: key + 1})
+		}
+	})
+	for key := range 20 {
+		m.check(t, item{Key: 200 * key})
 	}
 }
 

@@ -58,6 +58,7 @@ func TestSlowWatchersAreKilledAndDelayOthers(t *testing.T) {
 		from := last + 1
 		last = write(8, large)
 		expect.NoError(t, expectEveryRevision(paused, from, last))
+		awaitApplied(t, r)
 		expect.AtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget)
 	}
 	for want := start + 1; ; want++ {

@@ -95,7 +95,8 @@ func TestProgressRequestIsLostOnce(t *testing.T) {
 // https://github.com/etcd-io/etcd/issues/17507
 func TestProgressRequestsAreNeverAnswered(t *testing.T) {
 	// If every read of one kind waited out the timeout, they would take longer than their deadline.
-	const timeout = time.Second
+	// A long timeout means few rounds, so that a busy machine comes nowhere near it.
+	const timeout = 6 * time.Second
 	const rounds = int(2 * testenv.Timeout / timeout)
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))

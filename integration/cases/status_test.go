@@ -19,6 +19,18 @@ func budgeted(m cacher.MemoryStatus) int64 {
 	return m.History + m.Decoded + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
 }
 
+// awaitApplied waits until the writer is done with what it has read from etcd. Watchers can have a
+// batch's events before it has made room for them.
+func awaitApplied(t *testing.T, r replica) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if incoming := r.status().Memory.Incoming; incoming > 0 {
+			return fmt.Errorf("%d bytes from etcd are still being applied", incoming)
+		}
+		return nil
+	})
+}
+
 func awaitWatchers(t *testing.T, r replica, want int) {
 	t.Helper()
 	testenv.Eventually(t, func() error {

@@ -88,6 +88,8 @@ tidy:
 ## Run the same tests as `test` under the race detector, one package at a time.
 .PHONY: race
 race:
+	@# -p 1 would also compile on one core.
+	go build -race ./...
 	go test -race -p 1 -timeout 30m ./...
 
 ## Lint all code, tests too.

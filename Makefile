@@ -61,8 +61,13 @@ kube-run: bin/kube-run
 .PHONY: kube-test
 KUBE_TEST = go test -tags kube -count=1 -timeout 30m
 kube-test: bin/kube-run bin/kine-0.17.8
-	$(KUBE_TEST) -p 1 ./integration/kube ./integration/apiextensions
+	$(KUBE_TEST) -p 1 -skip '^TestKubernetes$$' ./integration/kube ./integration/upstream
 	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.17.8" $(KUBE_TEST) -skip '^TestKubeRun$$' ./integration/kube
+
+## Run Kubernetes' own tests of its API server on Crowsnest (about 20 minutes); ONLY=TestName picks some.
+.PHONY: upstream-test
+upstream-test: bin/etcd-3.7.5
+	CROWSNEST_TEST_UPSTREAM_ETCD="$(CURDIR)/$<" go test -tags kube -count=1 -timeout 90m -v -run '^TestKubernetes$$/$(ONLY)' ./integration/upstream
 
 ## Measure Crowsnest beside the stock cacher (about 20 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench

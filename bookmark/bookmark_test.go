@@ -59,3 +59,17 @@ func ExampleInitialEventsEnd() {
 	fmt.Println(event.Type, empty.ResourceVersion, empty.Annotations)
 	// Output: BOOKMARK 42 map[k8s.io/initial-events-end:true]
 }
+
+func TestADelayedRevisionIsOldEnough(t *testing.T) {
+	const length = 160
+	start, d := time.Now(), NewDelay(length*time.Second)
+	for second := int64(1); second < 1000; second++ {
+		now := start.Add(time.Duration(second) * time.Second)
+		if got := d.Revision(now, second); got > max(0, second-length) || got < second-length-length/delaySamples {
+			t.Fatalf("at revision %d: %d", second, got)
+		}
+		if got := NewDelay(0).Revision(now, second); got != second {
+			t.Fatalf("without a delay, at revision %d: %d", second, got)
+		}
+	}
+}

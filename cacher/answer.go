@@ -3,6 +3,7 @@ package cacher
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 var spanNames = [...]string{getVerb: "cacher.Get", listVerb: "cacher.GetList", watchVerb: "cacher.Watch"}
@@ -76,12 +78,12 @@ func (s *store) condition(session *session) condition {
 }
 
 // readOf interprets a resource version that is a lower bound, or absent.
-func readOf(ctx context.Context, verb verb, resourceVersion string) (read, error) {
+func readOf(verb verb, resourceVersion string) (read, error) {
 	if resourceVersion == "" {
 		return read{verb: verb, consistency: linearizable}, nil
 	}
-	revision, err := apiwatch.ParseRevision(ctx, resourceVersion)
-	return read{verb: verb, consistency: notOlderThan, revision: revision}, err
+	revision, err := apiwatch.ParseRevision(resourceVersion)
+	return read{verb: verb, consistency: notOlderThan, revision: revision, version: resourceVersion}, err
 }
 
 func (s *store) fallBack(ctx context.Context, patience time.Duration, scan func() error) error {
@@ -95,9 +97,28 @@ func (s *store) fallBack(ctx context.Context, patience time.Duration, scan func(
 	return scan()
 }
 
-func (s *store) retryLater(m miss) error {
+func (s *store) retryLater(cause error) error {
 	s.metrics.Refused("not_ready")
-	return apierrors.NewTooManyRequests(fmt.Sprintf("%s cannot be watched just now: %v", s.cacheConfig.Resource, m), 1)
+	return apierrors.NewTooManyRequests(fmt.Sprintf("%s cannot be served just now: %v", s.cacheConfig.Resource, cause), 1)
+}
+
+// recheck is for a request that covers unreadable values, and has them tried again. It returns nil
+// if they have healed or have just failed for good, and otherwise a 429.
+func (s *store) recheck(ctx context.Context, session *session, selector *watchcache.Selector, from string) error {
+	for deadline := time.Now().Add(retryPatience); ; {
+		first := take(session.cache.Snapshot().Unreadable(selector, from), nil, 1)
+		if len(first) == 0 {
+			return nil
+		}
+		tried := session.healer.retry(ctx, first[0], deadline)
+		if session.cache.Snapshot().Get(first[0].Key()) != first[0] {
+			continue
+		}
+		if tried && !session.mayYetHeal() {
+			return nil
+		}
+		return s.retryLater(s.etcd.ReadError(watchcache.Failures(slices.Values(first))))
+	}
 }
 
 // logRefusal names the client, if err is a 429.
@@ -109,7 +130,7 @@ func (s *store) logRefusal(ctx context.Context, err error) {
 
 func (s *store) countConsistentRead(r read, m miss, err error) {
 	if r.consistency == linearizable && r.verb != watchVerb {
-		success, fellBack := err == nil || storage.IsNotFound(err), m == missLagging || m == missUnconfirmed || m == missInDoubt
+		success, fellBack := err == nil || storage.IsNotFound(err), m == missLagging || m == missDecoding || m == missUnconfirmed || m == missInDoubt
 		stock.ConsistentReadTotal.WithLabelValues(s.metrics.Group, s.metrics.Resource, strconv.FormatBool(success), strconv.FormatBool(fellBack)).Inc()
 	}
 }

@@ -28,7 +28,7 @@ type limitFunc func(context.Context, upkeep.Urgency, func() error) error
 type auditor struct {
 	cache *watchcache.Cache
 	// keys hands visit the resource's records at a revision, in order and without values.
-	keys  func(ctx context.Context, revision int64, visit func([]etcd3.Record) error) error
+	keys  func(ctx context.Context, revision int64, pageKeys func(from string) int64, visit func([]etcd3.Record) error) error
 	limit limitFunc
 	// outage returns why the cache has no stream from etcd, or nil.
 	outage  func() error
@@ -98,7 +98,8 @@ func (a *auditor) compare(ctx context.Context, snapshot *watchcache.Snapshot) er
 	surplus := func(e *watchcache.Entry) error {
 		return fmt.Errorf("%w: it has %s at revision %d, and etcd does not", watchcache.ErrDiverged, e.Key(), snapshot.Revision())
 	}
-	err := a.keys(ctx, snapshot.Revision(), func(records []etcd3.Record) error {
+	pageKeys := func(from string) int64 { return snapshot.KeysWithin(from, etcd3.PageBytes, etcd3.MaxPageKeys) }
+	err := a.keys(ctx, snapshot.Revision(), pageKeys, func(records []etcd3.Record) error {
 		for _, r := range records {
 			switch e, ok := nextCached(); {
 			case ok && e.Key() < r.Key:

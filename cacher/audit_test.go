@@ -35,7 +35,7 @@ func TestWhatAConfirmationMakesOfEtcdsAnswers(t *testing.T) {
 		withRig(t, name, 10, cached, func(t *testing.T, r rig) {
 			attempts := 0
 			a := auditor{cache: r.cache, limit: unlimited, metrics: r.metrics, outage: func() error { return c.outage },
-				keys: func(_ context.Context, _ int64, visit func([]etcd3.Record) error) error {
+				keys: func(_ context.Context, _ int64, _ func(string) int64, visit func([]etcd3.Record) error) error {
 					if attempts++; attempts <= c.failures {
 						return c.failure
 					}

@@ -2,6 +2,7 @@ package cacher
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -27,13 +28,14 @@ const (
 	backfillGrowth     = 4
 )
 
+var errNoRoomForBackfill = errors.New("the memory budget has no room for the values that were read")
+
 // pastSource is what a backfill needs of etcd.
 type pastSource struct {
-	// read is etcd3.Feed.Past, and definedAt etcd3.Store.DefinedAt.
-	read      func(ctx context.Context, after, upTo, maxBytes int64) ([]etcd3.Record, int64, error)
-	definedAt func(context.Context) (int64, error)
-	limit     limitFunc
-	decode    func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error)
+	// read is etcd3.Feed.Past.
+	read   func(ctx context.Context, after, upTo, maxBytes int64) ([]etcd3.Record, int64, error)
+	limit  limitFunc
+	decode func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error)
 }
 
 // backfillLimits say how far back a backfill may go, and until when it may begin.
@@ -56,7 +58,6 @@ type backfill struct {
 	roundBytes int64
 
 	// These belong to the errand.
-	definedAt int64 // no round goes further back
 	timeLeft  time.Duration
 	bytesLeft int64
 	exhausted bool
@@ -106,7 +107,7 @@ func (b *backfill) reach(ctx context.Context, revision int64) error {
 func (b *backfill) serve(waiters []backfillWaiter) []backfillWaiter {
 	floor, open := b.cache.HistoryFloor()
 	waiters = slices.DeleteFunc(waiters, func(w backfillWaiter) bool {
-		settled := w.revision >= floor || w.revision < b.definedAt || !open || b.exhausted
+		settled := w.revision >= floor || !open || b.exhausted
 		if settled {
 			close(w.done)
 		}
@@ -145,15 +146,12 @@ func (b *backfill) extend(floor int64) bool {
 
 // round prepends the changes in (target, floor] to history, or as many of the later ones as it can.
 func (b *backfill) round(floor int64) (target int64, err error) {
-	err = b.source.limit(b.ctx, upkeep.Deferrable, func() (err error) {
+	target = nextTarget(b.filledAt, floor, b.oldest)
+	err = b.source.limit(b.ctx, upkeep.Deferrable, func() error {
 		// Waiting for the turn has used up none of the time.
 		ctx, cancel := context.WithTimeout(b.ctx, b.timeLeft)
 		defer cancel()
 		defer func(started time.Time) { b.timeLeft -= time.Since(started) }(time.Now())
-		if b.definedAt, err = b.source.definedAt(ctx); err != nil {
-			return err
-		}
-		target = nextTarget(b.filledAt, floor, max(b.oldest, b.definedAt))
 		records, reached, err := b.source.read(ctx, target, floor, min(b.bytesLeft, b.roundBytes))
 		if err != nil {
 			return err
@@ -185,7 +183,9 @@ func (b *backfill) changes(ctx context.Context, records []etcd3.Record) ([]watch
 		bytes += int64(len(r.Value))
 		previous[i], latest[r.Key] = before, i
 	}
-	b.bytesLeft -= bytes
+	if b.bytesLeft -= bytes; bytes > 0 && !b.cache.Incoming().MayGrow(bytes) {
+		return nil, errNoRoomForBackfill
+	}
 	b.cache.Incoming().Add(bytes)
 	defer b.cache.Incoming().Add(-bytes)
 	entries, err := b.source.decode(ctx, all)

@@ -15,12 +15,12 @@ import (
 func TestHowFarABackfillGoes(t *testing.T) {
 	const filledAt = 10_000
 	for name, c := range map[string]struct {
-		wanted, definedAt, compacted int64
-		late, queued                 time.Duration
-		failure                      error
-		rounds                       []int64
-		floor                        int64
-		want                         error
+		wanted, compacted int64
+		late, queued      time.Duration
+		failure           error
+		rounds            []int64
+		floor             int64
+		want              error
 	}{
 		"not needed":              {wanted: filledAt, floor: filledAt},
 		"one round":               {wanted: 9_999, rounds: []int64{8_976}, floor: 8_976},
@@ -28,8 +28,6 @@ func TestHowFarABackfillGoes(t *testing.T) {
 		"beyond the limit":        {wanted: 1_999, floor: filledAt},
 		"after the window":        {wanted: 9_999, late: time.Minute, floor: filledAt},
 		"up to a compaction":      {wanted: 2_000, compacted: 9_500, rounds: []int64{8_976}, floor: 9_500},
-		"up to the definition":    {wanted: 2_000, definedAt: 9_000, rounds: []int64{9_000}, floor: 9_000},
-		"a definition since":      {wanted: 9_999, definedAt: filledAt + 1, rounds: []int64{filledAt}, floor: filledAt},
 		"a failure":               {wanted: 2_000, failure: errFault, rounds: []int64{8_976}, floor: filledAt},
 		"waiting costs no time":   {wanted: 9_999, queued: backfillTimeout + time.Second, rounds: []int64{8_976}, floor: 8_976},
 		"the client retries then": {wanted: 9_999, queued: time.Hour, floor: filledAt, want: missBackfilling},
@@ -44,7 +42,6 @@ func TestHowFarABackfillGoes(t *testing.T) {
 					}
 					return nil, max(after, c.compacted), c.failure
 				},
-				definedAt: func(context.Context) (int64, error) { return c.definedAt, nil },
 				limit: func(ctx context.Context, _ upkeep.Urgency, scan func() error) error {
 					if !pause.For(ctx, c.queued) {
 						return ctx.Err()

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -83,9 +82,8 @@ type Cacher struct {
 	fallbacks    fallbacks
 	wasReady     atomic.Bool
 
-	mu        sync.Mutex // guards the fields below
+	mu        sync.Mutex // guards resources
 	resources []*Resource
-	lineage   lineage
 }
 
 func newCacher(opts []Option) *Cacher {
@@ -159,9 +157,6 @@ func (c *Cacher) add(r *Resource) {
 func (c *Cacher) remove(r *Resource) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s, cached := r.Storage.(*store); cached && s.wasRead.Load() {
-		c.lineage.retire(r.name, time.Now(), c.settings.BackfillWindow)
-	}
 	c.resources = slices.DeleteFunc(c.resources, func(other *Resource) bool { return other == r })
 	c.budget.release()
 }

@@ -2,6 +2,7 @@ package cacher
 
 import (
 	"context"
+	"fmt"
 	goruntime "runtime"
 	"slices"
 	"sync/atomic"
@@ -25,9 +26,11 @@ const (
 
 	// probes is how many failed records are tried at a time, which spares a KMS or webhook that is down.
 	probes = 4
-	// lastingFault is how long after a wait in vain no further failure is waited out. Otherwise one
-	// client's undecodable writes could hold up the events of all, again and again.
+	// lastingFault is how long after the last unreadable value, if the cache still has any, no further
+	// failure is waited out. Otherwise a long outage would hold up the events of all, again and again.
 	lastingFault = 30 * time.Second
+	// hangingAfter is how long no decode may return before the decoder says that it is stuck.
+	hangingAfter = 500 * time.Millisecond
 )
 
 // decoder makes entries of records. It is safe for concurrent use.
@@ -35,14 +38,32 @@ type decoder struct {
 	// decode may call a KMS or a conversion webhook.
 	decode func(context.Context, etcd3.Record) (runtime.Object, error)
 	cache  *watchcache.Cache
+	// patience is how long a failure is retried.
+	patience time.Duration
 
 	// quick is set while decoding mostly computes rather than waits.
 	quick    atomic.Bool
 	gaveUpAt atomic.Pointer[time.Time]
+	// These serve stuck. activeAt is when a batch began or one of its decodes returned, in Unix
+	// nanoseconds, and 0 between batches. retrying is a failure that is being waited out.
+	activeAt atomic.Int64
+	retrying atomic.Pointer[watchcache.Entry]
 }
 
-// entries returns an entry for each record, and nil for a deletion. A failure is retried for a
-// moment, and then gives an unreadable entry. So the only error is the end of ctx.
+// stuck returns what a decoder with one caller is waiting for, or nil.
+func (d *decoder) stuck() error {
+	if e := d.retrying.Load(); e != nil {
+		_, err := e.Unreadable()
+		return fmt.Errorf("it is retrying %s, which cannot be decrypted or decoded: %w", e.Key(), err)
+	}
+	if at := d.activeAt.Load(); at != 0 && time.Since(time.Unix(0, at)) > hangingAfter {
+		return fmt.Errorf("no value has been decoded for %v, as when a KMS or a conversion webhook hangs", time.Since(time.Unix(0, at)).Round(hangingAfter))
+	}
+	return nil
+}
+
+// entries returns an entry for each record, and nil for a deletion. A failure is retried, and
+// in the end gives an unreadable entry. So the only error is the end of ctx.
 func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
 	entries, err := d.once(ctx, records)
 	var failed []int
@@ -54,15 +75,17 @@ func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watch
 	if err != nil || len(failed) == 0 {
 		return entries, err
 	}
-	patience := pause.PassingFault
-	if at := d.gaveUpAt.Load(); at != nil && time.Since(*at) < lastingFault {
+	patience := d.patience
+	if at := d.gaveUpAt.Load(); at != nil && time.Since(*at) < lastingFault && len(unreadable(d.cache, "", 1)) > 0 {
 		patience = 0
 	}
+	d.retrying.Store(entries[failed[0]])
+	defer d.retrying.Store(nil)
 	passed := pause.WhilePassing(ctx, patience, func() bool {
 		failed = d.retry(ctx, records, entries, failed)
 		return len(failed) == 0
 	})
-	if !passed && patience > 0 && ctx.Err() == nil {
+	if !passed && ctx.Err() == nil {
 		d.gaveUpAt.Store(new(time.Now()))
 	}
 	return entries, context.Cause(ctx)
@@ -76,9 +99,12 @@ func (d *decoder) retry(ctx context.Context, records []etcd3.Record, entries []*
 		for place, i := range indexes {
 			again[place] = records[i]
 		}
-		decoded, _ := d.once(ctx, again)
+		decoded, err := d.once(ctx, again)
+		if err != nil {
+			return indexes
+		}
 		for place, i := range indexes {
-			if e := decoded[place]; e != nil && readable(e) {
+			if e := decoded[place]; readable(e) {
 				entries[i] = e
 			} else {
 				still = append(still, i)
@@ -94,12 +120,18 @@ func (d *decoder) retry(ctx context.Context, records []etcd3.Record, entries []*
 	return slices.Concat(others, still)
 }
 
-// once is entries without the retries.
+// once is entries without the retries. It returns when ctx ends, even if a decode hangs.
 func (d *decoder) once(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
-	entries := make([]*watchcache.Entry, len(records))
 	if len(records) == 0 {
-		return entries, context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
+	d.activeAt.Store(time.Now().UnixNano())
+	defer d.activeAt.Store(0)
+	return pause.Abandon(ctx, func() ([]*watchcache.Entry, error) { return d.inParallel(ctx, records), context.Cause(ctx) })
+}
+
+func (d *decoder) inParallel(ctx context.Context, records []etcd3.Record) []*watchcache.Entry {
+	entries := make([]*watchcache.Entry, len(records))
 	cores := goruntime.GOMAXPROCS(0)
 	workers := max(1, min(cores, len(records)/recordsPerWorker))
 	if !d.quick.Load() {
@@ -109,11 +141,12 @@ func (d *decoder) once(ctx context.Context, records []etcd3.Record) ([]*watchcac
 	parallel.For(len(records), workers, func(i int) {
 		if !records[i].Deleted && ctx.Err() == nil {
 			entries[i] = d.entry(ctx, records[i])
+			d.activeAt.Store(time.Now().UnixNano())
 		}
 	})
 	// Workers beyond the cores' number slow each other down, which is no sign of waiting.
 	d.quick.Store(time.Since(started)*time.Duration(min(workers, cores)) <= slowDecode*time.Duration(len(records)))
-	return entries, context.Cause(ctx)
+	return entries
 }
 
 func (d *decoder) entry(ctx context.Context, r etcd3.Record) *watchcache.Entry {

@@ -2,22 +2,26 @@ package cacher
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/pause"
+	"github.com/crowsnest/crowsnest/internal/settings"
 )
 
 // faultyDecoder fails the records for which fails is true, and counts all calls.
 func faultyDecoder(r rig, fails func(etcd3.Record) bool) (*decoder, *atomic.Int64) {
 	var calls atomic.Int64
-	return &decoder{cache: r.cache, decode: func(ctx context.Context, record etcd3.Record) (runtime.Object, error) {
+	return &decoder{cache: r.cache, patience: settings.Default().DecodePatience, decode: func(ctx context.Context, record etcd3.Record) (runtime.Object, error) {
 		if calls.Add(1); fails(record) {
 			return nil, errFault
 		}
@@ -32,10 +36,10 @@ func TestDecodingWaitsOutAPassingFault(t *testing.T) {
 		garbage    int // how many of the first records never decode
 		unreadable int
 	}{
-		"a moment":             {outage: time.Millisecond},
-		"a second":             {outage: time.Second},
-		"behind some garbage":  {outage: time.Millisecond, garbage: 2 * probes, unreadable: 2 * probes},
-		"longer than patience": {outage: time.Minute, unreadable: len(records)},
+		"a moment":               {outage: time.Millisecond},
+		"as long as stock bears": {outage: 30 * time.Second},
+		"behind some garbage":    {outage: time.Millisecond, garbage: 2 * probes, unreadable: 2 * probes},
+		"longer than patience":   {outage: time.Minute, unreadable: len(records)},
 	} {
 		withRig(t, name, 1, nil, func(t *testing.T, r rig) {
 			started := time.Now()
@@ -48,7 +52,7 @@ func TestDecodingWaitsOutAPassingFault(t *testing.T) {
 				expect.Equal(t, "key", e.Key(), records[i].Key)
 			}
 			expect.Equal(t, "unreadable entries", len(slices.DeleteFunc(entries, readable)), c.unreadable)
-			expect.AtMost(t, "calls", calls.Load(), int64(2*len(records)+15*probes))
+			expect.AtMost(t, "calls", calls.Load(), int64(2*len(records)+70*probes))
 		})
 	}
 }
@@ -56,16 +60,69 @@ func TestDecodingWaitsOutAPassingFault(t *testing.T) {
 func TestUndecodableWritesDelayOthersOnlyOnce(t *testing.T) {
 	withRig(t, "garbage", 1, nil, func(t *testing.T, r rig) {
 		d, _ := faultyDecoder(r, func(etcd3.Record) bool { return true })
+		records := things(100, 2)
 		waited := func() time.Duration {
 			started := time.Now()
-			_, err := d.entries(r.ctx, things(1, 2))
+			entries, err := d.entries(r.ctx, records[:1])
 			expect.NoError(t, err)
+			expect.NoError(t, r.cache.Apply(changesOf(records[:1], entries), records[0].Revision))
+			records = records[1:]
 			return time.Since(started)
 		}
-		expect.AtMost(t, "patience", pause.PassingFault, waited())
-		expect.Equal(t, "the next wait", waited(), 0)
+		expect.AtMost(t, "patience", d.patience, waited())
+		for range 10 {
+			time.Sleep(lastingFault / 2)
+			expect.Equal(t, "a wait in the same outage", waited(), 0)
+		}
 		time.Sleep(lastingFault)
-		expect.AtMost(t, "patience, later", pause.PassingFault, waited())
+		expect.AtMost(t, "patience, later", d.patience, waited())
+
+		newHealer(r.ctx, r.cache, &decoder{cache: r.cache, decode: decodeThing}).round("")
+		expect.AtMost(t, "patience, once all has healed", d.patience, waited())
+	})
+}
+
+func TestADecodeThatHangsIsNamedAndNotWaitedFor(t *testing.T) {
+	withRig(t, "hang", 1, nil, func(t *testing.T, r rig) {
+		answer := make(chan struct{})
+		d, calls := faultyDecoder(r, func(etcd3.Record) bool { <-answer; return false })
+		expect.NoError(t, d.stuck())
+		ctx, cancel := context.WithTimeout(r.ctx, 5*time.Second)
+		defer cancel()
+		time.AfterFunc(time.Second, func() { expect.Contains(t, "the cause", fmt.Sprint(d.stuck()), "conversion webhook hangs") })
+		if _, err := d.entries(ctx, things(100, 2)); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v", err)
+		}
+		close(answer)
+		synctest.Wait()
+		expect.Equal(t, "calls", calls.Load(), slowWorkers)
+	})
+}
+
+func TestRequestsShareTheirRetries(t *testing.T) {
+	withRig(t, "retries", 1, nil, func(t *testing.T, r rig) {
+		var mended atomic.Bool
+		d, calls := faultyDecoder(r, func(etcd3.Record) bool { return !mended.Load() })
+		records := things(3*healBatch, 2)
+		entries, err := d.once(r.ctx, records)
+		expect.NoError(t, err)
+		expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
+		ctx, stop := context.WithCancel(r.ctx)
+		h := newHealer(ctx, r.cache, d)
+		defer h.wait()
+		defer stop()
+
+		calls.Store(0)
+		var requests sync.WaitGroup
+		for range 1000 {
+			requests.Go(func() { expect.Equal(t, "tried", h.retry(ctx, entries[0], time.Now().Add(retryPatience)), true) })
+			time.Sleep(time.Millisecond)
+		}
+		requests.Wait()
+		expect.AtMost(t, "calls for a second of requests", calls.Load(), int64(time.Second/retrySpacing)+1)
+		mended.Store(true)
+		h.retry(ctx, entries[0], time.Now().Add(retryPatience))
+		expect.Equal(t, "unreadable after the next", r.cache.Stats().Unreadable, 0)
 	})
 }
 

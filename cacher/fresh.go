@@ -7,11 +7,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/apiserver/pkg/storage"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/internal/upkeep"
 	"github.com/crowsnest/crowsnest/watchcache"
@@ -44,6 +44,8 @@ type freshness struct {
 	feed    progressSource
 	cache   *watchcache.Cache
 	metrics *telemetry.Resource
+	// stuck returns what the feed's decoder is waiting for, or nil.
+	stuck func() error
 	// readTimeout is how long a read waits, and turnTimeout how long a turn may go unanswered.
 	readTimeout, turnTimeout time.Duration
 
@@ -79,17 +81,16 @@ func (f *freshness) snapshot(ctx context.Context, r read) (_ *watchcache.Snapsho
 			return nil, err
 		}
 		if current < r.revision {
-			return nil, tooLarge(r.revision, current)
+			return nil, apiwatch.TooLarge(r.version, current, 1)
 		}
 	}
 	if f.stall(); !f.feed.Intact() {
 		return nil, missUnconfirmed
 	}
+	if f.stuck() != nil {
+		return nil, missDecoding
+	}
 	return nil, missLagging
-}
-
-func tooLarge(wanted, current int64) error {
-	return storage.NewTooLargeResourceVersionError(uint64(wanted), uint64(current), 1)
 }
 
 // current returns etcd's revision.

@@ -40,7 +40,7 @@ const never = 1 << 30
 
 func freshnessOf(r rig, feed *scriptedFeed) *freshness {
 	feed.rig = r
-	return &freshness{ctx: r.ctx, feed: feed, cache: r.cache, metrics: r.metrics, readTimeout: 3 * time.Second, turnTimeout: time.Minute}
+	return &freshness{ctx: r.ctx, feed: feed, cache: r.cache, metrics: r.metrics, readTimeout: 3 * time.Second, turnTimeout: time.Minute, stuck: func() error { return nil }}
 }
 
 func TestWhatAReadWaitsFor(t *testing.T) {

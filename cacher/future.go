@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apiserver/pkg/storage"
+
 	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
@@ -66,7 +68,7 @@ func (f *futureWatches) settle(watches []futureWatch) []futureWatch {
 	return slices.DeleteFunc(watches, func(w futureWatch) bool {
 		overdue := w.revision > current && !w.due.After(now)
 		if overdue {
-			w.Fail(tooLarge(w.revision, current))
+			w.Fail(storage.NewTooLargeResourceVersionError(uint64(w.revision), uint64(current), 1))
 		}
 		return overdue || w.revision <= current
 	})

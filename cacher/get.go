@@ -15,7 +15,7 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	if key, err = storage.PrepareKey(s.resourcePrefix, key, false); err != nil {
 		return err
 	}
-	r, err := readOf(ctx, getVerb, opts.ResourceVersion)
+	r, err := readOf(getVerb, opts.ResourceVersion)
 	if err != nil {
 		return err
 	}
@@ -36,16 +36,7 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 			return assign(out, entry.Object())
 		}
 	}
-	return s.answer(ctx, key, r, fromCache, func(ctx context.Context, _ *session) error { return s.getFromEtcd(ctx, key, opts, out) })
-}
-
-// getFromEtcd adds the key to a transformer's failure, where the uncached store, like stock's, leaves it out.
-func (s *store) getFromEtcd(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) error {
-	err := s.etcd.Get(ctx, key, opts, out)
-	if storage.IsInternalError(err) {
-		return storage.NewInternalError(fmt.Errorf("reading key %s: %w", key, err))
-	}
-	return err
+	return s.answer(ctx, key, r, fromCache, func(ctx context.Context, _ *session) error { return s.etcd.Get(ctx, key, opts, out) })
 }
 
 func assign(out, obj runtime.Object) error {

@@ -3,6 +3,7 @@ package cacher
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -17,19 +18,83 @@ const (
 	maxHealDelay = 10 * time.Second
 	// healBatch is how many failures end a round, which spares a KMS or webhook that is down.
 	healBatch = 32
+	// retrySpacing is the least time between two attempts that requests cause, and retryPatience how
+	// long a request waits for its own.
+	retrySpacing  = 250 * time.Millisecond
+	retryPatience = time.Second
 )
 
-// healer decodes unreadable values again until they succeed, change or go away.
+// healer decodes unreadable values again until they succeed, change or go away. It works through
+// them at growing intervals, and tries at once those that requests have met.
 type healer struct {
 	errand[struct{}]
+	retries errand[retryRequest]
+	// retryingSince is when the attempt for requests that is under way began.
+	retryingSince atomic.Pointer[time.Time]
+
 	cache   *watchcache.Cache
 	decoder *decoder
+}
+
+type retryRequest struct {
+	entry    *watchcache.Entry
+	deadline time.Time
+	tried    chan struct{}
 }
 
 func newHealer(ctx context.Context, cache *watchcache.Cache, decoder *decoder) *healer {
 	h := &healer{cache: cache, decoder: decoder}
 	h.ctx, h.step = ctx, h.heal
+	h.retries.ctx, h.retries.step = ctx, h.serveRetries
 	return h
+}
+
+// wait is for after the context has ended.
+func (h *healer) wait() {
+	h.errand.wait()
+	h.retries.wait()
+}
+
+// retry reports whether the entry has been tried since the call, and before the deadline.
+func (h *healer) retry(ctx context.Context, e *watchcache.Entry, deadline time.Time) bool {
+	if since := h.retryingSince.Load(); since != nil && time.Since(*since) > retryPatience {
+		return false
+	}
+	request := retryRequest{entry: e, deadline: deadline, tried: make(chan struct{})}
+	h.retries.add(request)
+	select {
+	case <-request.tried:
+		return true
+	case <-time.After(time.Until(deadline)):
+	case <-ctx.Done():
+	}
+	return false
+}
+
+// serveRetries tries a few of the entries, and if one succeeds, the unreadable ones after it.
+func (h *healer) serveRetries(requests []retryRequest) []retryRequest {
+	now := time.Now()
+	requests = slices.DeleteFunc(requests, func(r retryRequest) bool { return now.After(r.deadline) })
+	var batch []*watchcache.Entry
+	for _, r := range requests {
+		if len(batch) < probes && !slices.Contains(batch, r.entry) {
+			batch = append(batch, r.entry)
+		}
+	}
+	h.retryingSince.Store(&now)
+	if h.try(batch) > 0 {
+		h.round(batch[0].Key())
+	}
+	h.retryingSince.Store(nil)
+	requests = slices.DeleteFunc(requests, func(r retryRequest) bool {
+		tried := slices.Contains(batch, r.entry)
+		if tried {
+			close(r.tried)
+		}
+		return tried
+	})
+	pause.For(h.ctx, retrySpacing)
+	return requests
 }
 
 // notice starts healing if any of the entries, now applied, is unreadable.
@@ -63,26 +128,32 @@ func (h *healer) heal([]struct{}) []struct{} {
 func (h *healer) round(from string) string {
 	for {
 		batch := unreadable(h.cache, from, healBatch)
-		records := make([]etcd3.Record, len(batch))
-		for i, e := range batch {
-			stored, _ := e.Unreadable()
-			records[i], from = etcd3.Record{Key: e.Key(), Revision: e.Revision(), Value: stored}, e.Key()+"\x00"
-		}
-		entries, err := h.decoder.once(h.ctx, records)
-		if err != nil {
+		if len(batch) == 0 {
 			return ""
 		}
-		healed := slices.DeleteFunc(entries, func(e *watchcache.Entry) bool { return !readable(e) })
-		for _, e := range healed {
-			h.cache.Heal(e)
-		}
-		switch {
-		case len(unreadable(h.cache, from, 1)) == 0:
-			return ""
-		case len(healed) == 0:
+		from = batch[len(batch)-1].Key() + "\x00"
+		if h.try(batch) == 0 && len(unreadable(h.cache, from, 1)) > 0 {
 			return from
 		}
 	}
+}
+
+// try returns how many of the entries have healed.
+func (h *healer) try(batch []*watchcache.Entry) int {
+	records := make([]etcd3.Record, len(batch))
+	for i, e := range batch {
+		stored, _ := e.Unreadable()
+		records[i] = etcd3.Record{Key: e.Key(), Revision: e.Revision(), Value: stored}
+	}
+	entries, err := h.decoder.once(h.ctx, records)
+	if err != nil {
+		return 0
+	}
+	healed := slices.DeleteFunc(entries, func(e *watchcache.Entry) bool { return !readable(e) })
+	for _, e := range healed {
+		h.cache.Heal(e)
+	}
+	return len(healed)
 }
 
 // unreadable returns up to n unreadable entries, from a key on.

@@ -1,7 +1,6 @@
 package cacher
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,8 +34,8 @@ var (
 type state struct {
 	session *session // nil while there is none
 	cause   error    // why there is none
-	// filling is the feed of the fill under way, if any.
-	filling *etcd3.Feed
+	// filling is the session whose fill is under way, if any.
+	filling *session
 	since   time.Time
 	// filledOnce is set from the first session on.
 	filledOnce bool
@@ -46,8 +45,11 @@ type state struct {
 // why says why there is no session.
 func (st *state) why() error {
 	if st.filling != nil {
-		if err := st.filling.Outage(); err != nil {
+		if err := st.filling.feed.Outage(); err != nil {
 			return fmt.Errorf("etcd has not confirmed its watch: %w", err)
+		}
+		if err := st.filling.decoder.stuck(); err != nil {
+			return fmt.Errorf("%w, and %w", errFilling, err)
 		}
 	}
 	return st.cause
@@ -84,7 +86,7 @@ func (s *store) run(ctx context.Context) {
 func (s *store) serve(ctx context.Context) (filled bool, err error) {
 	started, before := time.Now(), s.state.Load()
 	session := newSession(ctx, s.etcd, s.cacheConfig, s.cacher.settings, s.metrics)
-	s.setState(state{cause: before.cause, filling: session.feed})
+	s.setState(state{cause: before.cause, filling: session})
 	// A fill can also hang in a KMS or a webhook, which no timeout of etcd's would show.
 	slow := time.AfterFunc(s.cacher.settings.EtcdTimeout, func() {
 		klog.FromContext(ctx).Info("The cache is still being filled", "duration", time.Since(started), "cause", s.state.Load().why())
@@ -93,9 +95,8 @@ func (s *store) serve(ctx context.Context) (filled bool, err error) {
 	slow.Stop()
 	if err == nil {
 		filled = true
-		s.firstFill = cmp.Or(s.firstFill, session.revision())
 		// After a rebuild, revisions from before may belong to another history, or hide a lost event.
-		session.begin(s.etcd, s.cacher.settings, s.metrics, !before.filledOnce && !s.successor)
+		session.begin(s.etcd, s.cacher.settings, s.metrics, !before.filledOnce && !s.custom)
 		s.setState(state{session: session})
 		stock.WatchCacheInitializations.WithLabelValues(s.metrics.Group, s.metrics.Resource).Inc()
 		stock.WatchCacheInitializationDuration.WithLabelValues(s.metrics.Group, s.metrics.Resource).Observe(time.Since(started).Seconds())
@@ -106,7 +107,7 @@ func (s *store) serve(ctx context.Context) (filled bool, err error) {
 	if ctx.Err() == nil {
 		s.setState(state{cause: err})
 		toWatchers = apierrors.NewResourceExpired(fmt.Sprintf("the cache of %s is being rebuilt: %v", s.cacheConfig.Resource, err))
-	} else if s.setState(state{cause: errDestroyed}); filled && s.outdated(session) {
+	} else if s.setState(state{cause: errDestroyed}); s.replaced.Load() {
 		toWatchers = apiwatch.IfBookmarked{
 			Err: apierrors.NewResourceExpired(fmt.Sprintf("the storage of %s was replaced, and its objects may read differently now", s.cacheConfig.Resource)),
 		}

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strconv"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/endpoints/request"
@@ -23,9 +24,11 @@ type listRequest struct {
 	key      string
 	from     string // where a continued list resumes
 	selector *watchcache.Selector
+	// rechecked is set once the unreadable values that it covers have been tried again.
+	rechecked bool
 }
 
-func (s *store) parseList(ctx context.Context, key string, opts storage.ListOptions) (l listRequest, err error) {
+func (s *store) parseList(key string, opts storage.ListOptions) (l listRequest, err error) {
 	l.opts = opts
 	if l.key, err = storage.PrepareKey(s.resourcePrefix, key, opts.Recursive); err != nil {
 		return l, err
@@ -36,11 +39,11 @@ func (s *store) parseList(ctx context.Context, key string, opts storage.ListOpti
 	}
 	switch {
 	case pinned > 0:
-		l.read = read{consistency: exact, revision: pinned}
+		l.read = read{consistency: exact, revision: pinned, version: strconv.FormatInt(pinned, 10)}
 	case l.from != "":
 		l.read = read{consistency: linearizable}
 	default:
-		if l.read, err = readOf(ctx, listVerb, opts.ResourceVersion); err != nil {
+		if l.read, err = readOf(listVerb, opts.ResourceVersion); err != nil {
 			return l, err
 		}
 	}
@@ -58,11 +61,11 @@ func (s *store) parseList(ctx context.Context, key string, opts storage.ListOpti
 
 // GetList implements storage.Interface.
 func (s *store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
-	if isBatch, err := share.FillBatch(ctx, list); isBatch {
+	if isBatch, err := s.shared.FillBatch(ctx, list); isBatch {
 		return err
 	}
 	s.cacher.installation.checkFiltered(ctx)
-	l, err := s.parseList(ctx, key, opts)
+	l, err := s.parseList(key, opts)
 	if err != nil {
 		return err
 	}
@@ -88,8 +91,19 @@ func (s *store) listFromCache(ctx context.Context, session *session, l listReque
 		}
 	}
 	entries, end := s.page(ctx, snapshot, l)
-	if err := s.checkReadable(snapshot, l, end); err != nil {
+	switch err := s.checkReadable(snapshot, l, end); {
+	case err == nil:
+	// History does not heal, so only etcd can say whether that value is still unreadable.
+	case l.consistency == exact:
+		return missUnreadable
+	case l.rechecked:
 		return err
+	default:
+		if err := s.recheck(ctx, session, l.selector, l.from); err != nil {
+			return err
+		}
+		l.rechecked = true
+		return s.listFromCache(ctx, session, l, list)
 	}
 	if end.More {
 		session.cache.Keep(snapshot)
@@ -169,18 +183,13 @@ func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listR
 
 // checkReadable fails if the page's stretch of keys has an unreadable one.
 func (s *store) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
-	err := s.etcd.ReadError(func(yield func(string, error) bool) {
+	return s.etcd.ReadError(func(yield func(string, error) bool) {
 		for key, err := range watchcache.Failures(snapshot.Unreadable(l.selector, l.from)) {
 			if end.More && key > end.LastKey || !yield(key, err) {
 				return
 			}
 		}
 	})
-	if err != nil && l.consistency == exact {
-		// History does not heal, so only etcd can say whether that value is still unreadable.
-		return missUnreadable
-	}
-	return err
 }
 
 // take appends the first n items of seq to dst. n must be positive.

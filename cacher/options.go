@@ -28,28 +28,29 @@ type Option func(*settings.Settings)
 // WithMemoryBudget bounds the bytes that all resources together hold beside their live objects:
 // history, shared bytes, decoded objects, wire frames, indexes, old snapshots and read-ahead.
 //
-// The default is a quarter of GOMEMLIMIT, or without one an eighth of the memory of the cgroup or
-// the machine, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
+// The default is an eighth of the memory of the cgroup or the machine, or a quarter of a GOMEMLIMIT
+// that fits in it, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
 func WithMemoryBudget(bytes int64) Option {
 	return func(s *settings.Settings) { s.MemoryBudget, s.DefaultBudget = bytes, 0 }
 }
 
 // WithMaxWatchers bounds the open watches of each resource. Further ones get 429, as do those of a
 // user who has three quarters of what the others leave. system:masters, the server's loopback
-// client and callers in the process are counted, but never refused. The default is 100,000.
+// client and callers in the process are counted, but never refused. The default is 2,000,000.
 func WithMaxWatchers(n int) Option {
 	return func(s *settings.Settings) { s.MaxWatchers = n }
 }
 
 // WithMaxFallbackScans bounds the lists and watch-lists that read etcd at once because a cache
-// lags, over all resources. Further ones get 429, except an administrator's, the loopback client's,
-// and, unless n is 0, one of a resource that has no other. The default is 4.
+// lags, over all resources. Further consistent lists wait their turn, and other reads get 429. With 0,
+// all do. Administrators and the loopback client are exempt. The default is 4.
 func WithMaxFallbackScans(n int) Option {
 	return func(s *settings.Settings) { s.MaxFallbackScans = n }
 }
 
-// WithBackfillRevisions says how far before its start a server reads etcd's history, for watches
-// that resume from there. Older ones get 410, and with 0 all do. The default is 65,536.
+// WithBackfillRevisions lets watches resume from up to n revisions before the server's start. It is
+// for an owner who knows that a rollout changes no defaulting or conversion, and never applies to
+// custom resources. The default is 0: such watches get 410, and their clients list again.
 func WithBackfillRevisions(n int64) Option {
 	return func(s *settings.Settings) { s.BackfillRevisions = n }
 }
@@ -106,8 +107,9 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
-	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones get 429.")
-	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. 0 turns this off.")
+	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones wait their turn, or get 429.")
+	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. "+
+		"Set it only if you know that the rollout changes no defaulting or conversion.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
 	fs.BoolVar(&o.SharedBytes, sharedBytesFlag, o.SharedBytes, "Serve lists and initial events from bytes that all clients share. If false, each response is encoded anew.")
 	fs.VarPF((*negatedFlag)(&o.Unpacked), packingFlag, "", "Hold objects in packed form. If false, they take about as much memory as in the stock cacher.").NoOptDefVal = "true"

@@ -40,7 +40,7 @@ func (g *sessionGauge) close() {
 }
 
 // ReadyzCheck returns a check for the server's AddReadyzChecks, which fails until every cache has
-// been filled. After that it always passes: a rebuild or a new custom resource affects all
+// been filled, and has retried for 30 seconds what it could not decode. After that it always passes: a rebuild or a new custom resource affects all
 // replicas at once, and taking them all out of service would help nobody.
 // With [Install] it never waits for a custom resource, whose conversion webhook may hang.
 func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
@@ -53,6 +53,8 @@ func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
 			if s, cached := r.Storage.(*store); cached && !r.onDemand {
 				if st := s.state.Load(); !st.filledOnce {
 					return fmt.Errorf("the cache of %s is not ready: %w", r.name, st.why())
+				} else if st.session != nil && st.session.mayYetHeal() {
+					return fmt.Errorf("the cache of %s is not ready: it is retrying values that cannot be decrypted or decoded", r.name)
 				}
 			}
 		}

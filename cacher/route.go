@@ -36,7 +36,9 @@ type read struct {
 	verb        verb
 	consistency consistency
 	revision    int64
-	shape       shape
+	// version is the revision as the client gave it, which may be beyond etcd's range.
+	version string
+	shape   shape
 }
 
 // condition is what routing needs to know of a store.
@@ -60,6 +62,7 @@ const (
 	missNoProgress
 	missPlaintext
 	missLagging
+	missDecoding
 	missUnconfirmed
 	missInDoubt
 	missBeyondHistory
@@ -76,6 +79,7 @@ func (m miss) Error() string {
 		missNoProgress:    "this etcd cannot tell the cache that it is current",
 		missPlaintext:     "the cache would hide a withdrawn encryption key",
 		missLagging:       "the cache is behind etcd",
+		missDecoding:      "the cache is behind etcd, as a KMS or a conversion webhook fails or hangs",
 		missUnconfirmed:   "the cache's stream from etcd broke, and it has not been confirmed since",
 		missInDoubt:       "the cache is being rebuilt or shut down",
 		missBeyondHistory: "the cache's history does not have the revision at hand",
@@ -109,8 +113,8 @@ const (
 	// toEtcdIfRoom is for a scan in the place of a cache in trouble. Trouble usually means overload,
 	// which unlimited scans would turn into an outage.
 	toEtcdIfRoom
-	// toEtcdInTurn is the same, but waits for room. After an election all caches are confirmed at
-	// once, which passes, and must fail no list.
+	// toEtcdInTurn is the same, but waits for room. It is for what stock would answer: a consistent
+	// list, and any read while the caches are being confirmed after an election.
 	toEtcdInTurn
 	// toWait is for a read that is too costly for etcd. It gets 429 unless the fill ends soon.
 	toWait
@@ -120,6 +124,7 @@ const (
 
 func route(r read, m miss) destination {
 	watch := r.verb == watchVerb
+	consistent := r.consistency == linearizable && !watch
 	switch {
 	case m == noMiss:
 		return toCache
@@ -127,9 +132,14 @@ func route(r read, m miss) destination {
 		return toWait
 	case m == missBackfilling, m == missInDoubt && watch:
 		return toRetry
-	case m == missUnconfirmed && r.shape != singleKey:
+	// etcd's values would meet the same fault, and keep the request's seats for longer than stock does.
+	case m == missDecoding && !consistent:
+		return toRetry
+	case r.shape == singleKey:
+		return toEtcd
+	case m == missUnconfirmed, consistent && (m == missLagging || m == missDecoding):
 		return toEtcdInTurn
-	case (m == missLagging || m == missInDoubt) && r.shape != singleKey:
+	case m == missLagging, m == missInDoubt:
 		return toEtcdIfRoom
 	}
 	return toEtcd

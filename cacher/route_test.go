@@ -43,26 +43,32 @@ func TestWhereAReadGoesFirst(t *testing.T) {
 
 func TestWhereAReadGoesAfterAMiss(t *testing.T) {
 	get, page, list := read{verb: getVerb}, read{shape: smallList}, read{shape: largeList}
+	since := read{consistency: notOlderThan, revision: 5, shape: largeList}
 	watchOne, watchAll := read{verb: watchVerb}, read{verb: watchVerb, shape: largeList}
 	for name, c := range map[string]struct {
 		read read
 		miss miss
 		want destination
 	}{
-		"lagging get":           {get, missLagging, toEtcd},
-		"lagging page":          {page, missLagging, toEtcdIfRoom},
-		"lagging list":          {list, missLagging, toEtcdIfRoom},
-		"lagging watch of one":  {watchOne, missLagging, toEtcd},
-		"lagging watch-list":    {watchAll, missLagging, toEtcdIfRoom},
-		"unconfirmed get":       {get, missUnconfirmed, toEtcd},
-		"unconfirmed list":      {list, missUnconfirmed, toEtcdInTurn},
-		"get in doubt":          {get, missInDoubt, toEtcd},
-		"list in doubt":         {list, missInDoubt, toEtcdIfRoom},
-		"watch in doubt":        {watchOne, missInDoubt, toRetry},
-		"watch behind backfill": {watchAll, missBackfilling, toRetry},
-		"list beyond history":   {list, missBeyondHistory, toEtcd},
-		"unreadable get":        {get, missUnreadable, toEtcd},
-		"foreign key":           {list, missOutside, toEtcd},
+		"lagging get":                   {get, missLagging, toEtcd},
+		"lagging page":                  {page, missLagging, toEtcdInTurn},
+		"lagging list":                  {list, missLagging, toEtcdInTurn},
+		"lagging list at a revision":    {since, missLagging, toEtcdIfRoom},
+		"get behind a webhook":          {get, missDecoding, toEtcd},
+		"list behind a webhook":         {list, missDecoding, toEtcdInTurn},
+		"the same at a revision":        {since, missDecoding, toRetry},
+		"watch of one behind a webhook": {watchOne, missDecoding, toRetry},
+		"lagging watch of one":          {watchOne, missLagging, toEtcd},
+		"lagging watch-list":            {watchAll, missLagging, toEtcdIfRoom},
+		"unconfirmed get":               {get, missUnconfirmed, toEtcd},
+		"unconfirmed list":              {list, missUnconfirmed, toEtcdInTurn},
+		"get in doubt":                  {get, missInDoubt, toEtcd},
+		"list in doubt":                 {list, missInDoubt, toEtcdIfRoom},
+		"watch in doubt":                {watchOne, missInDoubt, toRetry},
+		"watch behind backfill":         {watchAll, missBackfilling, toRetry},
+		"list beyond history":           {list, missBeyondHistory, toEtcd},
+		"unreadable get":                {get, missUnreadable, toEtcd},
+		"foreign key":                   {list, missOutside, toEtcd},
 	} {
 		if got := route(c.read, c.miss); got != c.want {
 			t.Errorf("%s: got %d, want %d", name, got, c.want)

@@ -1,11 +1,14 @@
 package cacher
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/internal/pause"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/internal/upkeep"
@@ -20,10 +23,11 @@ var errUnconfirmed = errors.New("its stream from etcd has resumed, and its keys 
 // The store's goroutine calls fill, begin, follow and close, in that order. All else that a cache
 // needs is done by the parts, each of which knows only its own inputs.
 type session struct {
-	ctx   context.Context
-	end   context.CancelCauseFunc
-	feed  *etcd3.Feed
-	cache *watchcache.Cache
+	ctx      context.Context
+	end      context.CancelCauseFunc
+	feed     *etcd3.Feed
+	cache    *watchcache.Cache
+	filledAt time.Time
 
 	// Other records than the feed's have a decoder of their own, so that they cannot use up its patience.
 	decoder, sideDecoder *decoder
@@ -49,13 +53,14 @@ func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config
 	s.fresh.cache, s.fresh.feed = s.cache, s.feed
 	s.reduced = newReducedModes(s, etcd, metrics)
 
-	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache}
-	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache}
+	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: tuning.DecodePatience}
+	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: min(tuning.DecodePatience, pause.PassingFault)}
+	s.fresh.stuck = s.decoder.stuck
 	s.healer = newHealer(s.ctx, s.cache, s.sideDecoder)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.revision, s.feed.Current)
 	s.auditor = &auditor{cache: s.cache, limit: etcd.Upkeep().Scan, outage: s.feed.Outage, metrics: metrics,
-		keys: func(ctx context.Context, revision int64, visit func([]etcd3.Record) error) error {
-			err := etcd.Scan(ctx, etcd3.Scan{Key: config.Prefix, Recursive: true, Revision: revision, KeysOnly: true}, visit)
+		keys: func(ctx context.Context, revision int64, pageKeys func(string) int64, visit func([]etcd3.Record) error) error {
+			err := etcd.Scan(ctx, etcd3.Scan{Key: config.Prefix, Recursive: true, Revision: revision, KeysOnly: pageKeys}, visit)
 			if restored := s.feed.Restored(); restored != nil {
 				return restored
 			}
@@ -66,14 +71,16 @@ func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config
 
 func (s *session) revision() int64 { return s.cache.Snapshot().Revision() }
 
+// fill waits out no failure to decode. No watch is open yet that it could end, and the healer retries.
 func (s *session) fill() error {
 	for {
-		batch, entries, err := s.next()
+		batch, entries, err := s.next(s.decoder.once)
 		if err != nil {
 			return err
 		}
 		if batch.Kind == etcd3.Filled {
 			s.cache.Start(batch.Revision)
+			s.filledAt = time.Now()
 			s.healer.notice(unreadable(s.cache, "", 1))
 			return nil
 		}
@@ -87,7 +94,7 @@ func (s *session) begin(etcd *etcd3.Store, tuning settings.Settings, metrics *te
 	if mayBackfill {
 		limits.revisions = tuning.BackfillRevisions
 	}
-	source := pastSource{read: s.feed.Past, definedAt: etcd.DefinedAt, limit: etcd.Upkeep().Scan, decode: s.entriesOf}
+	source := pastSource{read: s.feed.Past, limit: etcd.Upkeep().Scan, decode: s.entriesOf}
 	s.backfill = newBackfill(s.ctx, s.cache, source, limits, metrics)
 	s.ready.set(s.feed.Intact())
 	s.leave = etcd.Upkeep().Join(&upkeep.Member{
@@ -117,7 +124,7 @@ func (s *session) onBeat(beat upkeep.Beat) {
 // follow applies the feed until the session has to end, and returns why.
 func (s *session) follow() error {
 	for {
-		batch, entries, err := s.next()
+		batch, entries, err := s.next(s.decoder.entries)
 		if err != nil {
 			return err
 		}
@@ -136,18 +143,23 @@ func (s *session) follow() error {
 	}
 }
 
-func (s *session) next() (etcd3.Batch, []*watchcache.Entry, error) {
+func (s *session) next(decode func(context.Context, []etcd3.Record) ([]*watchcache.Entry, error)) (etcd3.Batch, []*watchcache.Entry, error) {
 	batch, err := s.feed.Next()
 	if err != nil {
 		return batch, nil, err
 	}
-	entries, err := s.decoder.entries(s.ctx, batch.Records)
+	entries, err := decode(s.ctx, batch.Records)
 	return batch, entries, err
 }
 
 // entriesOf is for records that did not come through the feed.
 func (s *session) entriesOf(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
 	return s.sideDecoder.reusing(ctx, records, s.feed.Intact())
+}
+
+// mayYetHeal reports whether values that the fill could not decode have been failing only briefly.
+func (s *session) mayYetHeal() bool {
+	return time.Since(s.filledAt) < s.decoder.patience && len(unreadable(s.cache, "", 1)) > 0
 }
 
 // state says how well a filled cache follows etcd, and unless that is StateReady, why.
@@ -158,7 +170,7 @@ func (s *session) state() (State, error) {
 	if !s.feed.Intact() {
 		return StateResuming, errUnconfirmed
 	}
-	if err := s.fresh.doubt(); err != nil {
+	if err := cmp.Or(s.decoder.stuck(), s.fresh.doubt()); err != nil {
 		return StateLagging, err
 	}
 	return StateReady, nil

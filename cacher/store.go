@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/client-go/tools/cache"
@@ -40,11 +41,9 @@ type store struct {
 	transformed bool
 	declared    declaredIndexes
 
-	// successor is set if the store replaces another, and replaced once another replaces it (lineage.go).
-	successor         bool
+	// replaced is set once another store takes this one's place (custom.go).
+	custom            bool
 	wasRead, replaced atomic.Bool
-	// firstFill is the revision of the first session's fill. It belongs to the store's goroutine.
-	firstFill int64
 
 	state    atomic.Pointer[state]
 	rebuilds atomic.Int64
@@ -73,7 +72,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 		cacher:         c,
 		metrics:        telemetry.Acquire(r.name),
 		resourcePrefix: r.Prefix,
-		successor:      c.replaces(r.name),
+		custom:         isCustom(r.New()),
 		transformed:    config.Transformer != nil,
 		declared:       declared,
 		cacheConfig: watchcache.Config{
@@ -82,6 +81,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			NewFunc:          r.New,
 			GetAttrs:         r.GetAttrs,
 			Unpacked:         c.settings.Unpacked,
+			Confidential:     r.name == schema.GroupResource{Resource: "secrets"},
 			ReadError:        etcd.ReadError,
 			Budget:           c.budget.Budget,
 			HistoryWindow:    cmp.Or(c.settings.HistoryWindow, config.EventsHistoryWindow, storagebackend.DefaultEventsHistoryWindow),
@@ -92,6 +92,10 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 			Indexes:          slices.Concat(declared.forLists, declared.forWatches),
 		},
 	}
+	if s.custom {
+		s.cacheConfig.BookmarkDelay = customBookmarkDelay
+	}
+	c.markReplaced(r.name)
 	s.shared = c.installation.resource(r.New(), s.metrics)
 	s.state.Store(&state{cause: errFilling, since: time.Now(), superseded: make(chan struct{})})
 

@@ -2,6 +2,8 @@ package cacher
 
 import (
 	"context"
+	"fmt"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
@@ -45,7 +47,10 @@ func (s *store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 	if request.Initial && opts.Recursive {
 		request.SendInitial = s.shared.TakeWatch(ctx, opts)
 	}
+	// Stock waits no longer than this for anything, and so neither do the seats.
+	overdue := time.AfterFunc(s.cacher.settings.FreshnessTimeout, request.OnStarted)
 	w, err := s.watch(ctx, key, opts, request)
+	overdue.Stop()
 	switch {
 	case err == nil:
 		return w, nil
@@ -63,13 +68,14 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 	// Without initial events a watch reads nothing, and any state of the cache will do.
 	r := read{verb: watchVerb, consistency: notOlderThan}
 	if request.Initial {
-		if r, err = readOf(ctx, watchVerb, opts.ResourceVersion); err != nil {
+		if r, err = readOf(watchVerb, opts.ResourceVersion); err != nil {
 			return nil, err
 		}
 	}
 	if opts.Recursive {
 		r.shape = largeList
 	}
+	digests := apiwatch.DigestsFrom(ctx)
 	// startAfter completes the request with prepare, and opens the watch on the client's own context.
 	startAfter := func(prepare attempt) attempt {
 		return func(startCtx context.Context, session *session) error {
@@ -82,6 +88,9 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 			}
 			if err != nil {
 				return err
+			}
+			if digests != nil {
+				digests.At = session.cache.DigestAt
 			}
 			if w, err = session.cache.Watch(ctx, request); err == nil && !request.Initial {
 				session.futures.check(w, request.After)
@@ -102,10 +111,16 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 		case session.feed.HasProgress():
 			err = session.backfill.reach(ctx, request.After)
 		}
+		if err == nil {
+			err = s.recheck(ctx, session, request.Selector, "")
+		}
+		if err == nil && digests != nil && digests.Revision != 0 {
+			err = session.vouch(ctx, digests.Revision, digests.Expected)
+		}
 		return err
 	}
 	fromEtcd := func(ctx context.Context, session *session) error {
-		return s.scanInitial(ctx, session, etcd3.Scan{Key: key, Recursive: opts.Recursive}, &request)
+		return s.scanInitial(ctx, session, r, etcd3.Scan{Key: key, Recursive: opts.Recursive}, &request)
 	}
 	err = s.answer(ctx, key, r, startAfter(fromCache), startAfter(fromEtcd))
 	if m, missed := err.(miss); missed {
@@ -117,12 +132,12 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 
 // scanInitial takes the initial events from etcd. The changes after them still come from the
 // cache, when it gets there, so that no client keeps a watch open on etcd.
-func (s *store) scanInitial(ctx context.Context, session *session, scan etcd3.Scan, request *watchcache.WatchRequest) (err error) {
+func (s *store) scanInitial(ctx context.Context, session *session, r read, scan etcd3.Scan, request *watchcache.WatchRequest) (err error) {
 	if scan.Revision, err = session.fresh.current(ctx); err != nil {
 		return err
 	}
-	if scan.Revision < request.After {
-		return tooLarge(request.After, scan.Revision)
+	if scan.Revision < r.revision {
+		return apiwatch.TooLarge(r.version, scan.Revision, 1)
 	}
 	request.After, request.Entries = scan.Revision, []*watchcache.Entry{}
 	return s.etcd.Scan(ctx, scan, func(records []etcd3.Record) error {
@@ -130,4 +145,14 @@ func (s *store) scanInitial(ctx context.Context, session *session, scan etcd3.Sc
 		request.Entries = append(request.Entries, entries...)
 		return err
 	})
+}
+
+// vouch returns 410 unless the cache can show that the resource had the digest at the revision.
+func (s *session) vouch(ctx context.Context, revision int64, digest uint64) error {
+	// Whatever keeps the cache from reaching the revision leaves the digest unknown.
+	_, _ = s.fresh.reach(ctx, revision, false)
+	if actual, known := s.cache.DigestAt(revision); !known || actual != digest {
+		return apierrors.NewResourceExpired(fmt.Sprintf("revision %d is not in the cache's history, or belongs to another", revision))
+	}
+	return nil
 }

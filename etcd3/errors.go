@@ -30,22 +30,25 @@ func (e *corruptError) Unwrap() error { return e.cause }
 // maxReportedKeys bounds the causes in one error.
 const maxReportedKeys = 100
 
-// readFailures gathers the unreadable values of one list, so that a single answer names them all.
+// readFailures gathers the corrupt values of one list, so that a single answer names them all.
 type readFailures []metav1.StatusCause
 
-// add reports whether there is room for more.
-func (f *readFailures) add(etcdKey string, err error) bool {
-	if corrupt, ok := errors.AsType[*corruptError](err); ok {
-		err = storage.NewCorruptObjError(etcdKey, corrupt)
-	} else if etcdKey != "" {
-		err = fmt.Errorf("key %s: %w", etcdKey, err)
+// add returns nil if the list should read on, to find more, and otherwise its answer.
+func (f *readFailures) add(resource schema.GroupResource, etcdKey string, err error) error {
+	corrupt, ok := errors.AsType[*corruptError](err)
+	switch {
+	case !ok && len(*f) == 0:
+		return err
+	case !ok:
+		*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeUnexpectedServerResponse, Message: err.Error()})
+		return f.err(resource)
 	}
-	*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeUnexpectedServerResponse, Field: etcdKey, Message: err.Error()})
-	if etcdKey == "" || len(*f) < maxReportedKeys {
-		return true
+	*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeUnexpectedServerResponse, Field: etcdKey, Message: storage.NewCorruptObjError(etcdKey, corrupt).Error()})
+	if len(*f) < maxReportedKeys {
+		return nil
 	}
 	*f = append(*f, metav1.StatusCause{Type: metav1.CauseTypeTooMany, Message: "too many errors, the list is truncated"})
-	return false
+	return f.err(resource)
 }
 
 func (f readFailures) err(resource schema.GroupResource) error {
@@ -65,13 +68,16 @@ func (f readFailures) err(resource schema.GroupResource) error {
 	return err
 }
 
-// ReadError is the answer to a request that covers keys on which Decode failed. It names up
-// to a hundred of them, and is nil if there are none.
+// ReadError is the answer to a request that covers keys on which Decode failed, or nil if there are
+// none. It is that of a list which reads them from etcd, but always names a key.
 func (s *Store) ReadError(failures iter.Seq2[string, error]) error {
 	var all readFailures
 	for key, err := range failures {
-		if !all.add(s.backendPrefix+key, err) {
-			break
+		if _, corrupt := errors.AsType[*corruptError](err); !corrupt && !storage.IsInternalError(err) {
+			err = fmt.Errorf("%w (key %q)", err, s.backendPrefix+key)
+		}
+		if err := all.add(s.resource, s.backendPrefix+key, err); err != nil {
+			return err
 		}
 	}
 	return all.err(s.resource)

@@ -18,6 +18,10 @@ import (
 
 // GetList implements storage.Interface.
 func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	return readInto(ctx, list, func(list runtime.Object) error { return s.list(ctx, key, opts, list) })
+}
+
+func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
 	prefix, err := s.etcdKey(key, opts.Recursive)
 	if err != nil {
 		return err
@@ -33,6 +37,10 @@ func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOption
 		return err
 	}
 	c := &cursor{keys: rangeOf(prefix, opts.Recursive), revision: revision}
+	if opts.Predicate.Limit > 0 {
+		// The client has chosen the size of a page, and each further call would have etcd count the rest again.
+		c.pageKeys = func(string) int64 { return MaxPageKeys }
+	}
 	if resumeKey != "" {
 		c.keys.start = resumeKey
 	}
@@ -62,7 +70,7 @@ func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOption
 	case len(p.failures) > 0:
 		return p.failures.err(s.resource)
 	}
-	if err := checkNotOlder(ctx, c.revision, opts.ResourceVersion); err != nil {
+	if err := checkNotOlder(c.revision, opts.ResourceVersion); err != nil {
 		return err
 	}
 	return items.Finish(opts, apilist.End{
@@ -92,7 +100,7 @@ func (p *page) full() bool {
 
 // fill reads twice as much each time that a selector leaves the page short.
 func (p *page) fill(ctx context.Context, c *cursor) error {
-	for limit := max(p.predicate.Limit, 0); ; limit = max(limit, min(2*limit, maxPageKeys)) {
+	for limit := max(p.predicate.Limit, 0); ; limit = max(limit, min(2*limit, MaxPageKeys)) {
 		err := p.store.read(ctx, p.store.cluster.requests, c, limit, func(kvs []*mvccpb.KeyValue) error { return p.add(ctx, kvs) })
 		if err != nil || p.full() || c.remaining <= 0 {
 			return err
@@ -128,7 +136,7 @@ func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
 		}
 		obj, err := p.store.values.load(ctx, p.lastKey, kv.Value, kv.ModRevision, p.store.newFunc())
 		if err != nil {
-			if err := p.fail(err); err != nil {
+			if err := p.failures.add(p.store.resource, p.lastKey, err); err != nil {
 				return err
 			}
 			continue
@@ -143,18 +151,4 @@ func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
 		}
 	}
 	return nil
-}
-
-// fail returns nil if the list should read on, to find more corrupt values.
-func (p *page) fail(err error) error {
-	if _, corrupt := errors.AsType[*corruptError](err); corrupt {
-		if p.failures.add(p.lastKey, err) {
-			return nil
-		}
-	} else if len(p.failures) == 0 {
-		return err
-	} else {
-		p.failures.add("", err)
-	}
-	return p.failures.err(p.store.resource)
 }

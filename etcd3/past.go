@@ -21,7 +21,7 @@ var errPastComplete = errors.New("the past has been read")
 
 // Past reads the changes in (after, upTo] from etcd's own history, with their previous values,
 // on a stream of its own. It keeps the latest whole revisions that etcd still has and that fit
-// in maxBytes, and returns the revision after which the records are complete.
+// in maxBytes and in the feed's account, and returns the revision after which the records are complete.
 func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record, int64, error) {
 	for after < upTo {
 		p := &past{store: f.store, after: after, upTo: upTo, maxBytes: maxBytes, account: f.queue.account}
@@ -72,7 +72,7 @@ func (p *past) add(events []*mvccpb.Event, revision int64) error {
 			p.forget(r.Revision)
 		default:
 			p.records.Push(r)
-			for p.charge(r.size()); p.bytes > p.maxBytes; {
+			for p.charge(r.size()); p.bytes > p.maxBytes || p.bytes > 0 && !p.account.MayGrow(0); {
 				p.forget(p.records.At(p.records.Start()).Revision)
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"time"
+	"unsafe"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -22,7 +23,7 @@ type Pool struct {
 	Heartbeat time.Duration
 
 	mu     sync.Mutex // guards shares, and the users of each
-	shares map[string]*share
+	shares map[transportKey]*share
 }
 
 // share counts the stores on one cluster. Dialing happens outside the pool's lock, so an
@@ -34,13 +35,13 @@ type share struct {
 
 // acquire returns the cluster that transport leads to, and the function that gives it back.
 func (p *Pool) acquire(transport storagebackend.TransportConfig) (*cluster, func(), error) {
-	key := transportKey(transport)
+	key := keyOf(transport)
 	p.mu.Lock()
 	s := p.shares[key]
 	if s == nil {
 		s = &share{connect: sync.OnceValues(func() (*cluster, error) { return p.connect(transport) })}
 		if p.shares == nil {
-			p.shares = map[string]*share{}
+			p.shares = map[transportKey]*share{}
 		}
 		p.shares[key] = s
 	}
@@ -67,7 +68,16 @@ func (p *Pool) acquire(transport storagebackend.TransportConfig) (*cluster, func
 	return c, release, nil
 }
 
-func transportKey(t storagebackend.TransportConfig) string {
-	return fmt.Sprintf("%q %q %q %q %p %p",
-		slices.Sorted(slices.Values(t.ServerList)), t.CertFile, t.KeyFile, t.TrustedCAFile, t.EgressLookup, t.TracerProvider)
+// transportKey is equal for two transports only if they lead to the same cluster in the same way.
+type transportKey struct {
+	settings string
+	// egress is the lookup's closure. Its code pointer would be alike for all receivers of one method.
+	egress unsafe.Pointer
+}
+
+func keyOf(t storagebackend.TransportConfig) transportKey {
+	return transportKey{
+		settings: fmt.Sprintf("%q %q %q %q %p", slices.Sorted(slices.Values(t.ServerList)), t.CertFile, t.KeyFile, t.TrustedCAFile, t.TracerProvider),
+		egress:   *(*unsafe.Pointer)(unsafe.Pointer(&t.EgressLookup)),
+	}
 }

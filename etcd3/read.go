@@ -16,10 +16,12 @@ import (
 )
 
 const (
-	// etcd limits a page in keys, so each page's limit is set from the size of the one before.
-	pageBytes     = 4 << 20
+	// PageBytes is the size of the values that one request should make etcd read. etcd limits a page in
+	// keys, so each page's limit is set from the size of the one before.
+	PageBytes     = 4 << 20
 	firstPageKeys = 32
-	maxPageKeys   = 10_000
+	// MaxPageKeys is the most keys that one request asks for.
+	MaxPageKeys = 10_000
 )
 
 // errInterrupted ends a read that cannot go on where it was. It must start over, in pages.
@@ -45,6 +47,8 @@ type cursor struct {
 	keysOnly bool
 	// paged rules out a range stream. etcd's client repeats a page that meets a passing fault.
 	paged bool
+	// pageKeys, if set, says how many keys to ask for from a key on, in place of an estimate.
+	pageKeys func(from string) int64
 
 	read      int64 // keys passed so far
 	remaining int64 // keys after them, known once a read has returned
@@ -164,7 +168,10 @@ func (s *Store) readStream(ctx context.Context, client client, c *cursor, limit 
 
 func (s *Store) readPages(ctx context.Context, client client, c *cursor, limit int64, visit func([]*mvccpb.KeyValue) error) error {
 	stop, keys := c.read+limit, int64(firstPageKeys)
-	for limit == 0 || c.read < stop {
+	for tooLarge := false; limit == 0 || c.read < stop; {
+		if c.pageKeys != nil && !tooLarge {
+			keys = min(max(1, c.pageKeys(c.keys.start)), MaxPageKeys)
+		}
 		if limit > 0 {
 			keys = min(keys, stop-c.read)
 		}
@@ -172,7 +179,7 @@ func (s *Store) readPages(ctx context.Context, client client, c *cursor, limit i
 		page, err := client.KV.Get(ctx, c.keys.start, c.options(keys)...)
 		metrics.RecordEtcdRequest("list", s.resource, err, start)
 		if codeOf(err) == codes.ResourceExhausted && keys > 1 {
-			keys = min(keys/2, firstPageKeys)
+			keys, tooLarge = min(keys/2, firstPageKeys), true
 			continue
 		}
 		if err != nil {
@@ -196,12 +203,12 @@ func (s *Store) readPages(ctx context.Context, client client, c *cursor, limit i
 	return nil
 }
 
-// nextPageKeys aims at pageBytes, but grows fourfold at most, as a few small values prove little.
+// nextPageKeys aims at PageBytes, but grows fourfold at most, as a few small values prove little.
 func nextPageKeys(page []*mvccpb.KeyValue) int64 {
 	bytes := int64(1)
 	for _, kv := range page {
 		bytes += int64(len(kv.Key) + len(kv.Value))
 	}
 	keys := int64(len(page))
-	return max(1, min(keys*pageBytes/bytes, 4*keys, maxPageKeys))
+	return max(1, min(keys*PageBytes/bytes, 4*keys, MaxPageKeys))
 }

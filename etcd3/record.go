@@ -47,8 +47,9 @@ type Scan struct {
 	Key       string
 	Recursive bool
 	Revision  int64
-	// KeysOnly leaves out the values.
-	KeysOnly bool
+	// KeysOnly, if set, leaves out the values. Before 3.7 etcd loads them all the same, so it must say
+	// how many keys, from one on, have about PageBytes of values.
+	KeysOnly func(from string) int64
 }
 
 // Scan hands visit the records in key order, a few megabytes at a time.
@@ -57,7 +58,10 @@ func (s *Store) Scan(ctx context.Context, scan Scan, visit func([]Record) error)
 	if err != nil {
 		return err
 	}
-	c := &cursor{keys: rangeOf(etcdKey, scan.Recursive), revision: scan.Revision, keysOnly: scan.KeysOnly}
+	c := &cursor{keys: rangeOf(etcdKey, scan.Recursive), revision: scan.Revision, keysOnly: scan.KeysOnly != nil}
+	if c.keysOnly {
+		c.pageKeys = func(from string) int64 { return scan.KeysOnly(from[len(s.backendPrefix):]) }
+	}
 	return s.read(ctx, s.cluster.streams, c, 0, func(kvs []*mvccpb.KeyValue) error {
 		records := make([]Record, len(kvs))
 		for i, kv := range kvs {

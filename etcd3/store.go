@@ -146,7 +146,7 @@ func (s *Store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	if err != nil {
 		return err
 	}
-	if err := checkNotOlder(ctx, resp.Revision, opts.ResourceVersion); err != nil {
+	if err := checkNotOlder(resp.Revision, opts.ResourceVersion); err != nil {
 		return err
 	}
 	switch {
@@ -160,7 +160,10 @@ func (s *Store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 	if err != nil {
 		err = storage.NewInternalError(err)
 	} else {
-		_, err = s.values.decode(plain, resp.KV.ModRevision, out)
+		err = readInto(ctx, out, func(out runtime.Object) error {
+			_, err := s.values.decode(plain, resp.KV.ModRevision, out)
+			return err
+		})
 	}
 	if corrupt, ok := errors.AsType[*corruptError](err); ok {
 		return storage.NewCorruptObjError(key, corrupt)
@@ -189,10 +192,10 @@ func (s *Store) allKeys() keyRange {
 }
 
 // checkNotOlder fails if a read at the revision is older than the client asked for.
-func checkNotOlder(ctx context.Context, revision int64, resourceVersion string) error {
-	wanted, err := apiwatch.ParseRevision(ctx, resourceVersion)
+func checkNotOlder(revision int64, resourceVersion string) error {
+	wanted, err := apiwatch.ParseRevision(resourceVersion)
 	if err == nil && wanted > revision {
-		return storage.NewTooLargeResourceVersionError(uint64(wanted), uint64(revision), 0)
+		return apiwatch.TooLarge(resourceVersion, revision, 0)
 	}
 	return err
 }

@@ -3,6 +3,7 @@ package etcd3
 import (
 	"context"
 	"fmt"
+	"reflect"
 
 	"k8s.io/apimachinery/pkg/conversion"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -15,6 +16,8 @@ import (
 	"k8s.io/apiserver/pkg/storage/value/compression"
 	"k8s.io/apiserver/pkg/storage/value/encrypt/identity"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
+
+	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 var versioner storage.Versioner = storage.APIObjectVersioner{}
@@ -107,4 +110,17 @@ func checkPointer(out runtime.Object) error {
 		return fmt.Errorf("unable to convert output object to pointer: %w", err)
 	}
 	return nil
+}
+
+// readInto has read fill a copy of out, so that a request need not outstay its client in a webhook.
+func readInto(ctx context.Context, out runtime.Object, read func(out runtime.Object) error) error {
+	if err := checkPointer(out); err != nil {
+		return err
+	}
+	own := out.DeepCopyObject()
+	filled, err := pause.Abandon(ctx, func() (runtime.Object, error) { return own, read(own) })
+	if err == nil {
+		reflect.ValueOf(out).Elem().Set(reflect.ValueOf(filled).Elem())
+	}
+	return err
 }

@@ -141,7 +141,7 @@ func (w *watcher) sendInitial(ctx context.Context, notOlderThan int64) (int64, e
 		return 0, err
 	}
 	if revision < notOlderThan {
-		return 0, storage.NewTooLargeResourceVersionError(uint64(notOlderThan), uint64(revision), 1)
+		return 0, apiwatch.TooLarge(w.opts.ResourceVersion, revision, 1)
 	}
 	c := &cursor{keys: w.watch.keys, revision: revision}
 	err = w.store.read(ctx, w.store.cluster.streams, c, 0, func(kvs []*mvccpb.KeyValue) error {
@@ -224,7 +224,9 @@ func (w *watcher) matching(ctx context.Context, kv *mvccpb.KeyValue, revision in
 	var obj runtime.Object
 	var err error
 	if !pause.WhilePassing(ctx, pause.PassingFault, func() bool {
-		obj, err = w.store.values.load(ctx, string(kv.Key), kv.Value, revision, w.store.newFunc())
+		obj, err = pause.Abandon(ctx, func() (runtime.Object, error) {
+			return w.store.values.load(ctx, string(kv.Key), kv.Value, revision, w.store.newFunc())
+		})
 		return err == nil
 	}) {
 		return nil, cmp.Or(err, ctx.Err())

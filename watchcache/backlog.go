@@ -1,19 +1,22 @@
 package watchcache
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/crowsnest/crowsnest/internal/ledger"
 	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
 // The events in a watcher's channel keep their entries alive. While history has the same events,
 // that costs nothing more. Once it has let them go, a client that has stopped reading would hold
 // memory outside the budget. So its watch ends with 410, as a lagging one's does, and the events
-// are withdrawn: taken out of the channel again.
+// are withdrawn: taken out of the channel again. A selective watcher's are charged to the budget
+// instead while there is room, since it may be others' writes that have pushed them out of history.
 
 const (
 	// A channel may hold 1/lightShare of the budget without being looked after, up to maxLight,
@@ -33,9 +36,14 @@ type backlog struct {
 	// is from before oldest, which follows mark at the distance of the channel's capacity.
 	bytes, events int64
 	oldest, mark  int64
+	// changes is the bytes of the events since oldest that are not initial ones, and markChanges those since mark.
+	changes, markChanges int64
+	initial              bool // is set while those are being sent
 
 	// from is oldest while the backlog is heavy, and sent counts the events since it first was.
 	from, sent atomic.Int64
+	// held is changes while the backlog is heavy.
+	held atomic.Int64
 	// listed is set while the watcher is on its way to upkeep's list, or on it.
 	listed atomic.Bool
 	next   *Watcher
@@ -58,11 +66,17 @@ func (w *Watcher) noteSent(queued int, bytes, position int64) {
 			b.from.Store(math.MaxInt64)
 		}
 		b.bytes, b.events, b.oldest, b.mark = 0, 0, position, position
+		b.changes, b.markChanges = 0, 0
 	case b.events%int64(cap(w.result)) == 0:
 		b.oldest, b.mark = b.mark, position
+		b.changes, b.markChanges = b.markChanges, 0
+	}
+	if !b.initial {
+		b.changes, b.markChanges = b.changes+bytes, b.markChanges+bytes
 	}
 	b.events++
 	if b.bytes += bytes; b.bytes > light {
+		b.held.Store(b.changes)
 		b.from.Store(b.oldest)
 		b.sent.Add(1)
 		if !b.listed.Load() && b.listed.CompareAndSwap(false, true) {
@@ -90,7 +104,9 @@ func await(ctx context.Context, done func() bool) error {
 // backlogs is the watchers whose channels may hold much. Senders add to it without a lock, and
 // upkeep alone reviews it.
 type backlogs struct {
-	budget  int64
+	budget int64
+	// account has what selective watchers' channels hold beyond history.
+	account *ledger.Account
 	light   atomic.Int64
 	added   atomic.Pointer[Watcher] // linked by backlog.next
 	watched []watchedBacklog
@@ -101,6 +117,7 @@ type watchedBacklog struct {
 	// read changes when the client reads, which it last did at readAt.
 	read            int64
 	readAt, endedAt time.Time
+	held            int64
 }
 
 // share sets what each of that many watchers may hold without being looked after.
@@ -122,6 +139,12 @@ func (b *backlogs) review(now time.Time, start int64) int {
 		b.watched = append(b.watched, watchedBacklog{Watcher: w, readAt: now, read: w.backlog.sent.Load() - int64(len(w.result))})
 		w, w.backlog.next = w.backlog.next, nil
 	}
+	// The lightest get the room first.
+	for i := range b.watched {
+		b.watched[i].held = b.watched[i].backlog.held.Load()
+	}
+	slices.SortFunc(b.watched, func(x, y watchedBacklog) int { return cmp.Compare(x.held, y.held) })
+	b.account.Set(0)
 	for i := range b.watched {
 		if w := &b.watched[i]; !w.review(now, start) {
 			w.Watcher = nil
@@ -131,6 +154,12 @@ func (b *backlogs) review(now time.Time, start int64) int {
 		b.watched = nil
 	}
 	return len(b.watched)
+}
+
+// close is for when upkeep has stopped.
+func (b *backlogs) close() {
+	b.account.Set(0)
+	b.account.Close()
 }
 
 func (w *watchedBacklog) review(now time.Time, start int64) (again bool) {
@@ -149,8 +178,13 @@ func (w *watchedBacklog) review(now time.Time, start int64) (again bool) {
 		return true
 	}
 	d := w.dispatcher
+	affordable := w.selective && now.Sub(w.readAt) < d.config.HistoryWindow && d.backlogs.account.MayGrow(w.held)
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if affordable && w.state != ended {
+		d.backlogs.account.Add(w.held)
+		return true
+	}
 	if w.state != ended || w.endedAt.IsZero() {
 		w.endedAt = now
 	}

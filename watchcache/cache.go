@@ -31,6 +31,9 @@ type Config struct {
 	Budget    *Budget
 	// Unpacked, which is optional, keeps objects as they were decoded.
 	Unpacked bool
+	// Confidential, which is optional, keeps an object's bytes from outliving its history as a part of
+	// another's: it is packed by itself, and bytes that it shares with neighbours are not kept.
+	Confidential bool
 
 	// History keeps events for HistoryWindow, and the last HistoryMinEvents for longer, but never
 	// more than HistoryMaxEvents or its share of the budget.
@@ -39,6 +42,8 @@ type Config struct {
 	HistoryMaxEvents int
 
 	BookmarkInterval time.Duration
+	// BookmarkDelay, which is optional, is how old a revision without events must be for a bookmark to name it.
+	BookmarkDelay time.Duration
 	// BookmarksDue, which may be nil, is called about once a second while some watcher's bookmark
 	// is at most two seconds away. That is the time to Apply a recent revision. It is called under
 	// no lock, from any goroutine, and must not block.
@@ -105,6 +110,7 @@ func New(config Config) *Cache {
 		draft:      contents{entries: newKeyTree(), unreadable: newKeyTree()},
 	}
 	c.origin = newOrigin(config.Budget, telemetry.Acquire(config.Resource), c.activity)
+	c.origin.confidential = config.Confidential
 	c.history = &history{window: config.HistoryWindow, minEvents: config.HistoryMinEvents, maxEvents: config.HistoryMaxEvents, activity: c.activity}
 	c.startPacking()
 	c.everything = keySelector(config.Prefix, true)
@@ -113,7 +119,7 @@ func New(config Config) *Cache {
 		c.draft.indexes = append(c.draft.indexes, index{attribute: a, tree: newTree()})
 	}
 	c.dispatcher = newDispatcher(config, declared, c.history, c.origin.metrics, c.activity)
-	c.history.undispatched = &c.dispatcher.position
+	c.history.undispatched, c.history.retention = &c.dispatcher.position, c.dispatcher.retention
 	books := config.Budget.ledger
 	c.history.account = books.Open(c.history.giveWay)
 	c.accounts = accounts{indexes: books.Open(c.shrinkIndexes), snapshots: books.Open(c.shrinkSnapshots), incoming: books.OpenFirm()}
@@ -184,6 +190,7 @@ func (c *Cache) apply(changes []Change, revision int64) ([]*event, error) {
 	events := make([]*event, len(changes))
 	earliest := latest.revision + 1
 	for i, change := range changes {
+		digest := c.draft.digest
 		before := c.draft.set(change.Key, change.Entry)
 		var err error
 		switch {
@@ -199,7 +206,7 @@ func (c *Cache) apply(changes []Change, revision int64) ([]*event, error) {
 			return nil, err
 		}
 		earliest = change.Revision
-		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now}
+		events[i] = &event{before: before, after: change.Entry, revision: change.Revision, time: now, digestBefore: digest}
 	}
 	c.footprint.apply(events)
 	c.publish(c.draft.fork(), revision, c.history.append(events))
@@ -253,6 +260,8 @@ func (c *Cache) Close(cause error) {
 		close(last.superseded)
 	}
 	c.dispatcher.close(cause)
+	c.dispatcher.retention.close()
+	c.dispatcher.backlogs.close()
 	c.history.close()
 	c.origin.close()
 	c.accounts.indexes.Close()

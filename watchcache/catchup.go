@@ -34,8 +34,8 @@ type prelude struct {
 // back to dispatch, or serves it for good if it has a bell, or ends it. The goroutine lasts no
 // longer than the client's context. It needs mu.
 func (d *dispatcher) leaveBehind(w *Watcher, state watcherState, position int64, p *prelude) {
-	d.setState(w, state)
 	w.position.Store(position)
+	d.setState(w, state)
 	ctx, interrupt := context.WithCancelCause(w.ctx)
 	w.interrupt = interrupt
 	go func() {
@@ -72,7 +72,10 @@ func (w *Watcher) sendPrelude(ctx context.Context, p *prelude) error {
 	}
 	// Letting go of the snapshot matters if the goroutine goes on to wait for a stuck client.
 	initial := p.initial
-	p.initial = nil
+	if p.initial = nil; w.selective {
+		// The snapshot would keep old versions alive that are none of the watcher's business.
+		initial = draining(slices.Collect(initial))
+	}
 	err := w.sendInitial(ctx, initial, p.sendInitial)
 	w.holdsSnapshot.Store(false)
 	started()
@@ -116,9 +119,25 @@ func (w *Watcher) replayChunk(ctx context.Context, until int64) error {
 		w.position.Add(1)
 	}
 	if !ok && ctx.Err() == nil {
-		return errTooSlow
+		return w.replayRetained(ctx)
 	}
 	return context.Cause(ctx)
+}
+
+// replayRetained takes a watcher that history has passed one step towards its start.
+func (w *Watcher) replayRetained(ctx context.Context) error {
+	next, ok := w.dispatcher.retention.next(w)
+	if !ok {
+		return errTooSlow
+	}
+	if w.position.Store(next.position); next.event == nil {
+		return nil
+	}
+	err := w.replay(ctx, next.event, next.position)
+	if err == nil {
+		w.position.Add(1)
+	}
+	return err
 }
 
 // rejoin returns how far dispatch has come, and makes the watcher live or self-served if it is there too.

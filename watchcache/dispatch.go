@@ -31,7 +31,8 @@ type dispatcher struct {
 	// and changes only under mu.
 	position atomic.Int64
 
-	backlogs backlogs
+	backlogs  backlogs
+	retention *retention
 
 	mu        sync.Mutex // guards the fields below, and the watchers' states
 	places    *quota.Quota
@@ -40,6 +41,7 @@ type dispatcher struct {
 	behind    map[*Watcher]struct{} // the starting and lagging ones
 	counts    [ended]int
 	bookmarks *bookmark.Schedule[*Watcher]
+	delay     *bookmark.Delay
 	closedBy  error
 	events    []*event // scratch
 	groups    []*group // scratch
@@ -56,7 +58,11 @@ func newDispatcher(config Config, declared []attribute, history *history, metric
 		backlogs:  backlogs{budget: config.Budget.ledger.Limit()},
 		behind:    map[*Watcher]struct{}{},
 		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
+		delay:     bookmark.NewDelay(config.BookmarkDelay),
 	}
+	d.retention = newRetention(d, config.Budget.ledger)
+	// Only upkeep may withdraw events.
+	d.backlogs.account = config.Budget.ledger.Open(func(int64) { activity.signal() })
 	return d
 }
 
@@ -152,9 +158,10 @@ func (d *dispatcher) sendBookmarks(now time.Time, latest *Snapshot) (next time.T
 	if d.position.Load() >= latest.position {
 		d.revision = max(d.revision, latest.revision)
 	}
+	revision := max(d.delay.Revision(now, d.revision), d.history.revisionBefore(d.position.Load()))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
 		queued := len(w.result)
-		sent := w.upToDate() && w.mayBookmark() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), d.revision))
+		sent := w.upToDate() && w.mayBookmark() && d.revision >= w.after && w.offer(bookmark.At(d.config.NewFunc(), max(revision, w.after)))
 		if sent {
 			w.noteSent(queued, 0, d.position.Load())
 		}
@@ -175,17 +182,6 @@ func (d *dispatcher) firstStarting() int64 {
 		}
 	}
 	return first
-}
-
-// endPassed ends the watches that are behind the start of history.
-func (d *dispatcher) endPassed(start int64) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for w := range d.behind {
-		if w.position.Load() < start {
-			w.interrupt(errTooSlow)
-		}
-	}
 }
 
 func (d *dispatcher) census() [ended]int {

@@ -17,7 +17,8 @@
 // A [Watcher] that keeps up has no goroutine and no queue: dispatch sends straight into its
 // channel. One that is starting or lagging holds a position in the shared history, from which a
 // goroutine of its own feeds it until it has caught up. If history passes that position, the
-// watch ends with 410. Dispatch evaluates only cheap selectors, and only so many for one event
+// watch ends with 410, unless its own events among those can be kept for it (retention.go).
+// Dispatch evaluates only cheap selectors, and only so many for one event
 // (audience.go). A watcher with any other keeps its goroutine and serves itself (selfserve.go).
 //
 // # Goroutines
@@ -34,6 +35,6 @@
 // # Locks
 //
 // Cache.mu and dispatcher.mu are never held together. Either may be held while taking
-// history.mu. indexer.mu and origin.mu are held alone. None is held while a client's code runs, or
+// history.mu, and retention.mu while taking dispatcher.mu or history.mu. indexer.mu and origin.mu are held alone. None is held while a client's code runs, or
 // while the budget is settled, which may take any lock of any cache.
 package watchcache

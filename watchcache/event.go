@@ -12,10 +12,12 @@ type event struct {
 	before, after *Entry
 	revision      int64
 	time          time.Time
-	// following counts the later events of the same revision.
-	following int
+	// digestBefore is that of the whole resource.
+	digestBefore uint64
 	// bytes is what only this event and earlier ones keep alive: see footprint.
 	bytes int64
+	// following counts the later events of the same revision.
+	following int32
 	// ownsAfter is set for a backfilled event whose after nothing else has.
 	ownsAfter bool
 	// departed is before under this revision, made when the first watcher needs it.

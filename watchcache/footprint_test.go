@@ -2,6 +2,7 @@ package watchcache
 
 import (
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -18,6 +19,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/component-base/metrics/legacyregistry"
+
+	"github.com/crowsnest/crowsnest/internal/compact"
 )
 
 // heapInUse collects twice, since pools let go only in the second cycle.
@@ -193,7 +196,10 @@ func TestTheLastOfAWorkloadIsRepacked(t *testing.T) {
 		if heap := f.checkHeap(before); heap < workloads*size {
 			t.Fatalf("%d bytes are too few for a base in each workload", heap)
 		}
+		// A list holds these objects on no lease.
+		loan := f.BorrowBriefly(survivors)
 		f.rest()
+		loan.Return()
 		if heap := f.checkHeap(before); heap > workloads*size/4 {
 			t.Errorf("%d survivors hold %d bytes", workloads, heap)
 		}
@@ -338,4 +344,28 @@ func BenchmarkApply(b *testing.B) {
 			b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "events/s")
 		})
 	}
+}
+
+func TestAConfidentialObjectIsNoPartOfAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.Confidential = true
+		f := start(t, config, 0)
+		things := siblings(0, 100, 2000)
+		f.put(things...)
+		f.put(things...)
+		for _, e := range f.all() {
+			if shared := e.packed.Load().Size() - compact.NewPacker(nil).PackAlone(e.identity(), e.Object()).Size(); shared != 0 {
+				t.Fatalf("%s differs by %d bytes from one that is packed by itself", e.key, shared)
+			}
+		}
+		for w := f.watch(WatchRequest{Initial: true}); len(w.result) > 0; {
+			if err := (<-w.result).Object.(runtime.CacheableObject).CacheEncode("json", (&encoder{}).encode, io.Discard); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if got := f.Stats().SharedBytes; got > 0 {
+			t.Errorf("%d bytes are kept that neighbours share", got)
+		}
+	})
 }

@@ -27,6 +27,7 @@ type history struct {
 	// undispatched is dispatch's position, and activity is signalled when events are dropped.
 	undispatched *atomic.Int64
 	activity     activity
+	retention    *retention
 	// clogged is set when undispatched events have kept history from shrinking.
 	clogged atomic.Bool
 	// bulkReadAt is when the bulk revision was last read, in Unix nanoseconds.
@@ -109,6 +110,16 @@ func (h *history) after(revision int64) (int64, bool) {
 	return h.events.Search(func(ev *event) bool { return ev.revision > revision }), revision >= h.floor
 }
 
+// revisionBefore returns the revision of the event before the position, or the floor if that is gone.
+func (h *history) revisionBefore(position int64) int64 {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	if position <= h.events.Start() {
+		return h.floor
+	}
+	return h.events.At(position - 1).revision
+}
+
 // read appends the events at [from, to) to dst, unless some of those are gone.
 func (h *history) read(dst []*event, from, to int64) ([]*event, bool) {
 	h.mu.RLock()
@@ -161,16 +172,20 @@ func (h *history) close() {
 func (h *history) dropWhile(urgent bool, unwanted func(oldest *event) bool) {
 	var dropped []*event
 	for more := true; more; dropped = dropped[:0] {
-		h.mu.Lock()
-		for more && len(dropped) < evictionStep {
-			if more = h.mayDrop(urgent, unwanted); more {
-				ev := h.events.Pop()
-				h.floor, h.trimmed = ev.revision, true
-				h.account.Add(-ev.size())
-				dropped = append(dropped, ev)
+		h.retention.during(func() ([]*event, int64) {
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			first := h.events.Start()
+			for more && len(dropped) < evictionStep {
+				if more = h.mayDrop(urgent, unwanted); more {
+					ev := h.events.Pop()
+					h.floor, h.trimmed = ev.revision, true
+					h.account.Add(-ev.size())
+					dropped = append(dropped, ev)
+				}
 			}
-		}
-		h.mu.Unlock()
+			return dropped, first
+		})
 		for _, ev := range dropped {
 			ev.retire()
 		}

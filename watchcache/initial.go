@@ -15,6 +15,8 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 	if sender == nil {
 		sender = w.sendEach
 	}
+	w.backlog.initial = true
+	defer func() { w.backlog.initial = false }()
 	sent, err := sender(ctx, entries, func(event watch.Event) error {
 		weight := int64(maxLight + 1) // Another sender's event stands for many entries.
 		if o, single := event.Object.(*eventObject); single {
@@ -24,6 +26,17 @@ func (w *Watcher) sendInitial(ctx context.Context, entries iter.Seq[*Entry], sen
 	})
 	w.dispatcher.metrics.InitialEvents.Add(float64(sent))
 	return err
+}
+
+// draining yields each entry once, and lets go of it.
+func draining(entries []*Entry) iter.Seq[*Entry] {
+	return func(yield func(*Entry) bool) {
+		for i, e := range entries {
+			if entries[i] = nil; !yield(e) {
+				return
+			}
+		}
+	}
 }
 
 // sendEach is the usual InitialSender. The frames of a whole collection would outweigh its entries

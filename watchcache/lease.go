@@ -42,7 +42,10 @@ func (l *lease) Touch() {
 }
 
 // End implements ready.Lease.
-func (l *lease) End() { l.origin.drop(l) }
+func (l *lease) End() {
+	l.origin.drop(l)
+	l.tenant.Evict()
+}
 
 // leaseList is a queue from which any lease can be taken. container/list would cost each form another allocation.
 type leaseList struct {

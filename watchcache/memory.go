@@ -18,8 +18,9 @@ import (
 //	snapshots  what paged lists and starting watches hold      forgetting the oldest, or ending its watch
 //	incoming   values read from etcd and not applied yet       it cannot, so it asks before it grows
 //
-// Nothing else outlives history: an entry loses its forms when history lets it go, and so do the
-// snapshots and channels (backlog.go) that still refer to it.
+// An entry loses its forms when history lets it go, and so do the snapshots and channels (backlog.go)
+// that still refer to it. Only a selective watcher's own events may stay longer, in its queue
+// (retention.go) or its channel. Their two accounts are reported with the snapshots.
 
 // leafSlots is how many slots one write copies of a tree that an older snapshot shares.
 const leafSlots = btree.Degree * 3 / 2
@@ -90,7 +91,7 @@ func (p pinPrices) affordable(pins []pin, newer pin, target int64) (n int, cost 
 // shrinkSnapshots brings the account up to date, after releasing what does not fit in the target.
 // Kept snapshots go first, as they can be made again.
 func (c *Cache) shrinkSnapshots(target int64) {
-	starting := c.dispatcher.pins()
+	starting := c.dispatcher.pins(c.Snapshot())
 	c.mu.Lock()
 	latest := c.Snapshot()
 	entries := latest.entries.Len()
@@ -132,12 +133,16 @@ func (c *Cache) shrinkSnapshots(target int64) {
 }
 
 // pins returns what the watchers hold that are being sent their initial events.
-func (d *dispatcher) pins() (pins []pin) {
+func (d *dispatcher) pins(latest *Snapshot) (pins []pin) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for w := range d.behind {
-		if w.holdsSnapshot.Load() {
+		switch {
+		case !w.holdsSnapshot.Load():
+		case !w.selective:
 			pins = append(pins, pin{position: w.openedAt, shed: w.shedAtOpen, own: w.ownBytes, watcher: w})
+		case w.ownBytes > 0: // It has taken its entries out of the snapshot.
+			pins = append(pins, pin{position: latest.position, shed: latest.shed, own: w.ownBytes, watcher: w})
 		}
 	}
 	return pins

@@ -274,6 +274,11 @@ func TestManyLightBacklogsStayWithinTheBudget(t *testing.T) {
 		f.rewrite(100, 128<<10, func() {})
 		time.Sleep(3 * maxTick)
 		synctest.Wait()
+		if got, charged := alive(versions), f.Stats().SnapshotBytes; int64(got*size) > budget/8+charged || f.config.Budget.ledger.Used() > budget {
+			t.Errorf("paused clients keep %d versions alive, for %d bytes of the budget", got, charged)
+		}
+		time.Sleep(f.config.HistoryWindow)
+		synctest.Wait()
 		if got := alive(versions); got*size > budget/8 {
 			t.Errorf("stalled clients keep %d versions alive", got)
 		}

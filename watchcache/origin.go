@@ -30,8 +30,9 @@ type origin struct {
 	idle    time.Duration
 	metrics *telemetry.Resource
 	// activity is signalled when the figures below change, so that the cache reports them.
-	activity activity
-	names    vocabulary
+	activity     activity
+	names        vocabulary
+	confidential bool
 
 	decodedBytes, frameBytes, sharedBytes atomic.Int64
 
@@ -88,14 +89,14 @@ func (o *origin) end(l *lease) {
 	o.charge(l, -l.size)
 }
 
-// drop ends one lease before its time.
+// drop ends a lease if it is running. One that is not may be yet to start, on another goroutine, so
+// the caller evicts the tenant.
 func (o *origin) drop(l *lease) {
 	o.mu.Lock()
+	defer o.mu.Unlock()
 	if l.list != nil {
 		o.end(l)
 	}
-	o.mu.Unlock()
-	l.tenant.Evict()
 }
 
 // evict calls step under the lock until it returns false, and lets go of the lock now and then.

@@ -48,6 +48,9 @@ func (c *Cache) pack(e *Entry, obj runtime.Object, other *Entry) *compact.Packed
 	if c.config.Unpacked {
 		return compact.Keep(obj)
 	}
+	if c.config.Confidential {
+		return c.footprint.packer.PackAlone(e.identity(), obj)
+	}
 	var version *compact.Packed
 	if other != nil && other.identity() == e.identity() {
 		version = other.packed.Load()
@@ -111,6 +114,7 @@ func (c *Cache) repack(floor int64) {
 			// A decoded object points into the old base.
 			if f, _ := s.Owner.find(decodedForm); f != nil {
 				c.origin.drop(&f.lease)
+				f.Evict()
 			}
 		}
 	}

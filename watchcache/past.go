@@ -142,8 +142,10 @@ func (c *Cache) HistoryFloor() (revision int64, open bool) {
 func (c *Cache) Backfill(changes []Change, floor, upTo int64) {
 	now := time.Now()
 	events := make([]*event, len(changes))
-	for i, change := range changes {
-		events[i] = &event{before: change.Previous, after: change.Entry, revision: change.Revision, time: now}
+	digest, _ := c.DigestAt(upTo)
+	for i, change := range slices.Backward(changes) {
+		digest += change.Previous.digest() - change.Entry.digest()
+		events[i] = &event{before: change.Previous, after: change.Entry, revision: change.Revision, time: now, digestBefore: digest}
 	}
 	c.footprint.backfill(events, c.Snapshot())
 	c.history.prepend(events, floor, upTo)

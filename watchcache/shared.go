@@ -31,6 +31,7 @@ func (s *shareable) Key() string            { return s.key }
 func (s *shareable) Revision() int64        { return s.revision }
 func (s *shareable) Decode() runtime.Object { return (*Entry)(s).Object() }
 func (s *shareable) Shelf() *ready.Shelf    { return &s.shelf }
+func (s *shareable) Confidential() bool     { return s.origin.confidential }
 
 // Weight takes the larger figure, since a value may be stored compressed.
 func (s *shareable) Weight() int { return max(int(s.storedSize), (*Entry)(s).unpackedSize()) }

@@ -12,6 +12,7 @@ type contents struct {
 	indexes    []index
 
 	storedBytes int64
+	digest      uint64
 	// heals counts the entries that were replaced without an event.
 	heals int64
 	// shed is the bytes of all indexes that have been dropped, which older snapshots may still hold.
@@ -37,6 +38,7 @@ func (c *contents) set(key string, e *Entry) *Entry {
 		old = c.entries.put(e)
 		c.storedBytes += int64(e.storedSize)
 	}
+	c.digest += e.digest() - old.digest()
 	if old != nil {
 		c.storedBytes -= int64(old.storedSize)
 		if old.unreadable != nil {
@@ -81,6 +83,18 @@ func (s *Snapshot) Superseded() <-chan struct{} { return s.superseded }
 
 // Size returns the number of entries, and the total size of their values as stored.
 func (s *Snapshot) Size() (entries int, storedBytes int64) { return s.entries.Len(), s.storedBytes }
+
+// KeysWithin returns how many keys, from one on, have values that take at most bytes as stored. It
+// is limit if that many do, or all that are left.
+func (s *Snapshot) KeysWithin(from string, bytes, limit int64) (keys int64) {
+	for slot := range s.entries.From(slot{value: from}) {
+		if bytes -= int64(slot.entry.storedSize); bytes < 0 || keys == limit {
+			return keys
+		}
+		keys++
+	}
+	return limit
+}
 
 // Get returns the key's entry, or nil.
 func (s *Snapshot) Get(key string) *Entry {

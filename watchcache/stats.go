@@ -30,7 +30,7 @@ func (c *Cache) Stats() Stats {
 		FrameBytes:    c.origin.frameBytes.Load(),
 		SharedBytes:   c.origin.sharedBytes.Load(),
 		IndexBytes:    c.accounts.indexes.Bytes(),
-		SnapshotBytes: c.accounts.snapshots.Bytes(),
+		SnapshotBytes: c.accounts.snapshots.Bytes() + c.dispatcher.retention.account.Bytes() + c.dispatcher.backlogs.account.Bytes(),
 		IncomingBytes: c.accounts.incoming.Bytes(),
 	}
 }

@@ -98,9 +98,8 @@ func (c *Cache) round(now time.Time) (Stats, outlook) {
 	c.history.expire(now, c.dispatcher.firstStarting())
 	c.origin.sweep()
 	// What refers to the events that history has let go follows them.
-	start := c.history.extent().start
-	c.dispatcher.endPassed(start)
-	backlogs := c.dispatcher.backlogs.review(now, start)
+	c.dispatcher.retention.review(now)
+	backlogs := c.dispatcher.backlogs.review(now, c.history.extent().start)
 	kept, indexes := c.dropKept(now), c.dropIdleIndexes(now)
 	repacking := c.considerRepacking(now)
 	c.shrinkSnapshots(math.MaxInt64)

@@ -80,6 +80,8 @@ type Watcher struct {
 	after  int64
 	// bookmarked says that the client asked for bookmarks, and remote that the watch is an API request's.
 	bookmarked, remote bool
+	// selective is set unless the watch is of the whole resource.
+	selective bool
 	// openedAt is where history ended when the watch began, and shedAtOpen is contents.shed then.
 	openedAt, shedAtOpen int64
 
@@ -131,6 +133,7 @@ func (c *Cache) Watch(ctx context.Context, request WatchRequest) (*Watcher, erro
 	}
 	w := &Watcher{dispatcher: d, selector: selector, client: quota.ClientOf(ctx), result: make(chan watch.Event, buffer), revisionEnd: math.MinInt64}
 	w.ctx, w.cancel = context.WithCancel(ctx)
+	w.selective = selector.weight > 0 || selector.start != c.config.Prefix
 	_, w.remote = apirequest.RequestInfoFrom(ctx)
 	w.voided, w.ownBytes = new(atomic.Bool), c.Snapshot().adopt(request.Entries)
 	s, nextBookmark, err := c.admit(w, request, selector.identity())
@@ -262,6 +265,9 @@ func (d *dispatcher) setState(w *Watcher, state watcherState) {
 	}
 	if state == starting || state == lagging {
 		d.behind[w] = struct{}{}
+		if position := w.position.Load(); w.selective && position < d.retention.rearmost.Load() {
+			d.retention.rearmost.Store(position)
+		}
 	} else {
 		delete(d.behind, w)
 	}

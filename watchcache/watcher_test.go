@@ -27,6 +27,22 @@ func TestAQuietWatcherOutlivesHistoryAndGetsBookmarks(t *testing.T) {
 	})
 }
 
+func TestDelayedBookmarksKeepUpOnlyWithEvents(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := testConfig()
+		config.BookmarkDelay = 130 * time.Second
+		f := start(t, config, 0)
+		f.apply(5)
+		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "a=1"), After: 5, Bookmarks: true})
+		f.apply(10)
+		time.Sleep(61 * time.Second)
+		f.churn(1)
+		f.apply(20)
+		time.Sleep(4 * time.Minute)
+		expect(t, drain(w), "BOOKMARK 5", "BOOKMARK 11", "BOOKMARK 11", "BOOKMARK 20", "BOOKMARK 20")
+	})
+}
+
 func TestALaggingWatcherExpiresWithHistory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, testConfig(), 0)
@@ -184,6 +200,9 @@ func TestBackfillServesWatchesAndListsFromBeforeTheFill(t *testing.T) {
 			"DELETED ns/a@8 {l=1}", "DELETED ns/b@9 {l=1}", "ADDED ns/c@11 {l=1}")
 		if got := slices.Collect(f.At(7).Select(f.Everything(), "")); !slices.Equal(got, []*Entry{old, deleted}) {
 			t.Errorf("revision 7 has %v", got)
+		}
+		if got, _ := f.DigestAt(7); got != old.digest()+deleted.digest() {
+			t.Errorf("revision 7 has the digest %x", got)
 		}
 		if _, err := f.Watch(t.Context(), WatchRequest{After: 4, Selector: f.Everything()}); !apierrors.IsResourceExpired(err) {
 			t.Errorf("from before the backfill: %v", err)

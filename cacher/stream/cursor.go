@@ -16,6 +16,10 @@ type cursor struct {
 	revision int64
 	// events is 0 once the whole revision is known to have been sent.
 	events int64
+	// digest is that of the resource at the whole revision, if known is set. A revision by itself may
+	// be of another history: an etcd that was replaced, or a server that reads it differently.
+	digest uint64
+	known  bool
 }
 
 // whole returns the last revision of which nothing is missing.
@@ -29,9 +33,9 @@ func (p cursor) whole() int64 {
 // after returns the cursor that an event of the revision leads to.
 func (p cursor) after(revision int64) cursor {
 	if revision == p.revision {
-		return cursor{revision, p.events + 1}
+		return cursor{revision: revision, events: p.events + 1}
 	}
-	return cursor{revision, 1}
+	return cursor{revision: revision, events: 1}
 }
 
 // fingerprint tells lists of targets apart, so that an id cannot resume the wrong ones by mistake.
@@ -43,13 +47,16 @@ func fingerprint(targets []*target) string {
 	return strconv.FormatUint(uint64(hash.Sum32()), 36)
 }
 
-// appendID writes an event id: the fingerprint, then ".REVISION" or ".REVISION-EVENTS" for each target.
+// appendID writes an event id: the fingerprint, then ".REVISION[-EVENTS][~DIGEST]" for each target.
 func appendID(b []byte, fingerprint string, cursors []cursor) []byte {
 	b = append(b, fingerprint...)
 	for _, p := range cursors {
 		b = strconv.AppendInt(append(b, '.'), p.revision, 10)
 		if p.events > 0 {
 			b = strconv.AppendInt(append(b, '-'), p.events, 10)
+		}
+		if p.known {
+			b = strconv.AppendUint(append(b, '~'), p.digest, 36)
 		}
 	}
 	return b
@@ -62,13 +69,19 @@ func parseID(id, fingerprint string, targets int) ([]cursor, error) {
 	}
 	cursors := make([]cursor, targets)
 	for i, part := range parts[1:] {
-		revision, events, partial := strings.Cut(part, "-")
+		position, digest, known := strings.Cut(part, "~")
+		revision, events, partial := strings.Cut(position, "-")
 		p := &cursors[i]
 		var ok bool
 		if p.revision, ok = parseCount(revision); ok && partial {
 			// Revision 1 has no events, and a watch from 0 would not be a resumption.
 			p.events, ok = parseCount(events)
 			ok = ok && p.events > 0 && p.revision > 1
+		}
+		if ok && known {
+			var err error
+			p.digest, err = strconv.ParseUint(digest, 36, 64)
+			ok, p.known = err == nil && p.revision > 0, true
 		}
 		if !ok {
 			return nil, fmt.Errorf("%.40q is not a position", part)

@@ -20,5 +20,6 @@
 // carries a Status as its "object"; the server keeps trying, and the other resources go on.
 //
 // Every event has an id. A request that returns it as Last-Event-ID, to any replica, goes on from
-// exactly there: nothing is lost or repeated, other than after a RESET.
+// exactly there: nothing is lost or repeated, other than after a RESET. An id has a digest of the
+// resource at its revision, and one that the server cannot match gets a RESET.
 package stream

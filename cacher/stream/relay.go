@@ -17,7 +17,10 @@ import (
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 )
 
-var errDiverged = apierrors.NewResourceExpired("history lacks events that the client has had")
+var (
+	errDiverged  = apierrors.NewResourceExpired("history lacks events that the client has had")
+	errUnvouched = apierrors.NewResourceExpired("no cache has checked the client's position")
+)
 
 // relay keeps a watch of one target open for as long as its stream lasts.
 type relay struct {
@@ -28,6 +31,8 @@ type relay struct {
 	opened chan<- error
 
 	cursor cursor
+	// digestAt is from the cache behind the last watch, and nil if there was none.
+	digestAt func(revision int64) (uint64, bool)
 	// stale is set while the client holds objects that the next snapshot replaces.
 	stale bool
 }
@@ -67,6 +72,13 @@ func (r *relay) resume(ctx context.Context) error {
 		return err
 	}
 	defer w.Stop()
+	if r.cursor.known && r.digestAt == nil {
+		return errUnvouched
+	}
+	if !r.cursor.known {
+		r.moveTo(r.cursor)
+		r.send(ctx, silent, nil)
+	}
 	return r.sendChanges(ctx, w)
 }
 
@@ -131,10 +143,10 @@ func (r *relay) sendChanges(ctx context.Context, w watch.Interface) error {
 		case repeats > 0:
 			repeats--
 		case e.Type == watch.Bookmark:
-			r.cursor = cursor{revision: revision}
+			r.moveTo(cursor{revision: revision})
 			r.send(ctx, watch.Bookmark, nil)
 		default:
-			r.cursor = r.cursor.after(revision)
+			r.moveTo(r.cursor.after(revision))
 			r.send(ctx, e.Type, e.Object)
 		}
 	}
@@ -146,8 +158,17 @@ func (r *relay) sendInitial(ctx context.Context, obj runtime.Object) {
 }
 
 func (r *relay) sendSynced(ctx context.Context, revision int64) {
-	r.cursor, r.stale = cursor{revision: revision}, false
+	r.moveTo(cursor{revision: revision})
+	r.stale = false
 	r.send(ctx, synced, nil)
+}
+
+// moveTo gives the cursor its digest, if the cache can tell.
+func (r *relay) moveTo(p cursor) {
+	if r.digestAt != nil {
+		p.digest, p.known = r.digestAt(p.revision)
+	}
+	r.cursor = p
 }
 
 // send drops every event once the stream has ended, so that none can follow one that was dropped.
@@ -166,7 +187,12 @@ func (r *relay) options() *internalversion.ListOptions {
 }
 
 func (r *relay) watch(ctx context.Context, options *internalversion.ListOptions) (watch.Interface, error) {
-	w, err := r.target.resource.Watch(ctx, options)
+	var digests apiwatch.Digests
+	if r.cursor.known {
+		digests.Revision, digests.Expected = r.cursor.revision, r.cursor.digest
+	}
+	w, err := r.target.resource.Watch(apiwatch.WithDigests(ctx, &digests), options)
+	r.digestAt = digests.At
 	if r.opened != nil {
 		r.opened <- err
 		r.opened = nil

@@ -43,7 +43,10 @@ func (h *Handler) parseRequest(req *http.Request) ([]*target, error) {
 			return nil, fmt.Errorf("last event id %.200q: %w", id, err)
 		}
 		for i, p := range cursors {
-			targets[i].start, targets[i].stale = p, p == cursor{}
+			if !p.known {
+				p = cursor{}
+			}
+			targets[i].start, targets[i].stale = p, !p.known
 		}
 	}
 	return targets, nil

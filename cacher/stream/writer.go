@@ -17,6 +17,8 @@ import (
 const (
 	synced watch.EventType = "SYNCED"
 	reset  watch.EventType = "RESET"
+	// silent only moves the cursor, for the ids of later events.
+	silent watch.EventType = ""
 
 	// batchBytes is how much is gathered for one write while more events are waiting.
 	batchBytes = 32 << 10
@@ -89,6 +91,9 @@ func (w *writer) run(ctx context.Context, events <-chan event, silence time.Dura
 func (w *writer) add(e event) (err error) {
 	w.object.Reset()
 	switch {
+	case e.kind == silent:
+		w.cursors[e.index] = e.cursor
+		return nil
 	case e.kind == watch.Error:
 		err = json.NewEncoder(&w.object).Encode(e.object)
 	case e.object != nil:

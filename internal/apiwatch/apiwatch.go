@@ -13,25 +13,30 @@ import (
 )
 
 // Revision checks a watch's options, and returns the revision that they name, or 0.
+//
+// Callers in the process expect the versioner's own error for a malformed one. The registry gives
+// that no HTTP status on a watch, so it would reach a client as 500. Requests from outside get a 400.
 func Revision(ctx context.Context, opts storage.ListOptions) (int64, error) {
 	if opts.WatchWithoutPrevKV && !opts.Predicate.Empty() {
 		return 0, apierrors.NewInternalError(errors.New("watchWithoutPrevKV requires an empty predicate"))
 	}
-	return ParseRevision(ctx, opts.ResourceVersion)
+	revision, err := ParseRevision(opts.ResourceVersion)
+	if _, overHTTP := request.RequestInfoFrom(ctx); err != nil && overHTTP {
+		err = apierrors.NewBadRequest(err.Error())
+	}
+	return revision, err
 }
 
 // ParseRevision turns "" into 0, and a number beyond etcd's range into the largest within it.
-//
-// Callers in the process expect the versioner's own error for a malformed one. That has no HTTP
-// status and would reach a client as 500, so requests from outside get a 400.
-func ParseRevision(ctx context.Context, resourceVersion string) (int64, error) {
+func ParseRevision(resourceVersion string) (int64, error) {
 	revision, err := storage.APIObjectVersioner{}.ParseResourceVersion(resourceVersion)
-	if err != nil {
-		if _, overHTTP := request.RequestInfoFrom(ctx); overHTTP {
-			err = apierrors.NewBadRequest(err.Error())
-		}
-	}
 	return int64(min(revision, math.MaxInt64)), err
+}
+
+// TooLarge is the 504 for a request whose resource version, which is well formed, etcd has not reached.
+func TooLarge(resourceVersion string, current int64, retrySeconds int) error {
+	wanted, _ := storage.APIObjectVersioner{}.ParseResourceVersion(resourceVersion)
+	return storage.NewTooLargeResourceVersionError(wanted, uint64(current), retrySeconds)
 }
 
 // WantsInitialEvents reports whether the watch starts with what exists.

@@ -31,8 +31,9 @@ type Packed struct {
 	// heap is what a kept object takes, or else an unpacked one without its strings and bytes.
 	heap uint32
 	// holds counts the calls of Hold and the children that are held. It changes under the Packer's lock.
-	holds atomic.Int32
-	form  form
+	holds    atomic.Int32
+	checksum uint32
+	form     form
 }
 
 // layout is what it takes to read an image.
@@ -84,6 +85,9 @@ func (v *Packed) View(identity string) (obj runtime.Object, size int) {
 	x.release()
 	return root.Interface().(runtime.Object), int(v.heap) + d.heap
 }
+
+// Checksum is the same for equal objects in any process of one binary. It is 0 if the object was kept.
+func (v *Packed) Checksum() uint32 { return v.checksum }
 
 // UnpackedSize estimates, from above, the heap that one result of Unpack takes.
 func (v *Packed) UnpackedSize() int {

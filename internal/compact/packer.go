@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
@@ -45,6 +46,21 @@ func NewPacker(onMismatch func(error)) *Packer {
 // such as a name or a UID, is not stored again. previous is nil, or an earlier version that was
 // packed with the same identity.
 func (p *Packer) Pack(identity string, obj runtime.Object, previous *Packed) *Packed {
+	return p.pack(identity, obj, func(e *encoder) *Packed {
+		if v := e.patch(identity, previous); v != nil {
+			return v
+		}
+		return p.amongSiblings(e, identity)
+	})
+}
+
+// PackAlone is Pack for an object that must neither keep another alive, nor be kept alive by one.
+func (p *Packer) PackAlone(identity string, obj runtime.Object) *Packed {
+	return p.pack(identity, obj, func(e *encoder) *Packed { return p.alone(e, identity) })
+}
+
+// pack hands store an encoder that has the object's image.
+func (p *Packer) pack(identity string, obj runtime.Object, store func(*encoder) *Packed) *Packed {
 	root := reflect.ValueOf(obj)
 	if root.Kind() != reflect.Pointer || root.IsNil() || p.distrusted.Load() {
 		return Keep(obj)
@@ -56,11 +72,8 @@ func (p *Packer) Pack(identity string, obj runtime.Object, previous *Packed) *Pa
 	if e.value(e.plan, root.UnsafePointer()); e.refused {
 		return Keep(obj)
 	}
-	v := e.patch(identity, previous)
-	if v == nil {
-		v = p.amongSiblings(e, identity)
-	}
-	v.heap = clampSize(e.heap)
+	v := store(e)
+	v.heap, v.checksum = clampSize(e.heap), uint32(xxhash.Sum64(e.buf))
 	if isSampled(p.packed.Add(1)) && !p.check(v, identity, obj) {
 		return Keep(obj)
 	}

@@ -74,7 +74,7 @@ func (p *Packer) repack(v *Packed, identity string) *Packed {
 	if repacked == nil {
 		repacked = p.alone(e, identity)
 	}
-	repacked.heap = v.heap
+	repacked.heap, repacked.checksum = v.heap, v.checksum
 	if after.expand(repacked, identity).data != view(e.buf) {
 		p.distrust(errRepacked)
 		return nil

@@ -8,6 +8,9 @@ import "errors"
 var (
 	// ErrIncomplete is for the start of a list, whose end is yet to be written, or whose encoder failed.
 	ErrIncomplete = errors.New("the encoded list is incomplete")
+	// ErrLayout is for a list that has its items in another place than is usual, as some formats do.
+	// It shows in the empty list, or else in the first that has an item.
+	ErrLayout = errors.New("the encoded list has an unknown layout")
 	// ErrShape is for a list that is not one envelope around items that stand for themselves.
 	ErrShape = errors.New("the encoded list has an unknown shape")
 )

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	metav1beta1 "k8s.io/apimachinery/pkg/apis/meta/v1beta1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/json"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
@@ -79,11 +80,16 @@ func TestAFailedEncodingIsNoWrongShape(t *testing.T) {
 
 func TestAnEmptyListNeedsAPlaceForItems(t *testing.T) {
 	for _, empty := range []string{`{"kind":"List"}`, `{"metadata":{"items":[]}}`, `{"items":[1]}`, `[]`} {
-		if _, err := JSON([]byte(empty + "\n")); !errors.Is(err, ErrShape) {
+		if _, err := JSON([]byte(empty + "\n")); !errors.Is(err, ErrLayout) {
 			t.Errorf("%s: got %v", empty, err)
 		}
 	}
-	if _, err := Protobuf([]byte("{}  ")); !errors.Is(err, ErrShape) {
+	if _, err := Protobuf([]byte("{}  ")); !errors.Is(err, ErrLayout) {
 		t.Errorf("JSON for protobuf: got %v", err)
+	}
+	itemsFirst, err := runtime.Encode(protobuf.NewSerializer(nil, nil), &metav1beta1.PartialObjectMetadataList{})
+	expect.NoError(t, err)
+	if _, err := Protobuf(itemsFirst); !errors.Is(err, ErrLayout) {
+		t.Errorf("a list whose items are field 1: got %v", err)
 	}
 }

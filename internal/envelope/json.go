@@ -27,7 +27,7 @@ func JSON(empty []byte) (Envelope, error) {
 			at = end + 1
 		}
 	}
-	return nil, fmt.Errorf("%w: it has no empty member called items", ErrShape)
+	return nil, fmt.Errorf("%w: it has no empty member called items", ErrLayout)
 }
 
 func (e jsonEnvelope) Head(int64) []byte { return e.head }

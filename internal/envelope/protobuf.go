@@ -14,7 +14,8 @@ const (
 
 	rawField   protowire.Number = 2 // of runtime.Unknown
 	lastField  protowire.Number = 4
-	itemsField protowire.Number = 2 // of a list
+	metaField  protowire.Number = 1 // of a list
+	itemsField protowire.Number = 2
 )
 
 type protobufEnvelope struct {
@@ -26,23 +27,35 @@ type protobufEnvelope struct {
 
 // Protobuf reads the envelope of an empty list in Kubernetes' protobuf encoding.
 func Protobuf(empty []byte) (Envelope, error) {
-	var e protobufEnvelope
-	if len(empty) >= len(magic) && !bytes.HasPrefix(empty, []byte(magic)) {
-		return nil, fmt.Errorf("%w: it lacks the magic number", ErrShape)
+	e, err := unwrap(empty)
+	if err != nil {
+		return nil, err
 	}
-	for at := len(magic); at < len(empty); {
-		number, value, n := field(empty[at:])
+	// Fields are written in the order of their numbers, so any other could follow the items.
+	if number, _, n := field(e.listMeta); number != metaField || n != len(e.listMeta) {
+		return nil, fmt.Errorf("%w: it has other fields than %d beside its items", ErrLayout, metaField)
+	}
+	return e, nil
+}
+
+// unwrap finds Raw in a list, and takes all of it for listMeta.
+func unwrap(list []byte) (e protobufEnvelope, err error) {
+	if len(list) >= len(magic) && !bytes.HasPrefix(list, []byte(magic)) {
+		return e, fmt.Errorf("%w: it lacks the magic number", ErrLayout)
+	}
+	for at := len(magic); at < len(list); {
+		number, value, n := field(list[at:])
 		switch {
 		case n < 0:
-			return nil, ErrIncomplete
+			return e, ErrIncomplete
 		case number == rawField:
-			e = protobufEnvelope{before: empty[:at+protowire.SizeTag(rawField)], listMeta: value, after: empty[at+n:]}
+			e = protobufEnvelope{before: list[:at+protowire.SizeTag(rawField)], listMeta: value, after: list[at+n:]}
 		case number == lastField && e.before != nil:
 			return e, nil
 		}
 		at += n
 	}
-	return nil, ErrIncomplete
+	return e, ErrIncomplete
 }
 
 func (e protobufEnvelope) Head(size int64) []byte {
@@ -59,7 +72,7 @@ func (e protobufEnvelope) Items(list []byte) (items [][]byte, err error) {
 	raw, n := protowire.ConsumeBytes(rest)
 	raw, hasMeta := bytes.CutPrefix(raw, e.listMeta)
 	if !hasHead || n < 0 || !hasMeta || !bytes.Equal(rest[n:], e.after) {
-		if _, err := Protobuf(list); err != nil {
+		if _, err := unwrap(list); err != nil {
 			return nil, err
 		}
 		return nil, fmt.Errorf("%w: its envelope depends on its items", ErrShape)
@@ -67,7 +80,7 @@ func (e protobufEnvelope) Items(list []byte) (items [][]byte, err error) {
 	for len(raw) > 0 {
 		number, _, n := field(raw)
 		if n < 0 || number != itemsField {
-			return nil, fmt.Errorf("%w: its items are not field %d", ErrShape, itemsField)
+			return nil, fmt.Errorf("%w: its items are not field %d", ErrLayout, itemsField)
 		}
 		items, raw = append(items, raw[:n]), raw[n:]
 	}

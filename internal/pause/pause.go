@@ -3,6 +3,8 @@ package pause
 
 import (
 	"context"
+	"fmt"
+	"runtime/debug"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -51,6 +53,38 @@ func WhilePassing(ctx context.Context, patience time.Duration, attempt func() (o
 	return false
 }
 
-// PassingFault is the patience for a KMS or a webhook while events wait. It is shorter than a
-// consistent read's, so that those do not fall back to etcd meanwhile.
+// PassingFault is the patience for a KMS or a webhook while one client waits.
 const PassingFault = 1500 * time.Millisecond
+
+// Abandon returns the result of work, or the cause of ctx if that ends first. It is for a codec,
+// which takes no context and may hang in a conversion webhook. The work then goes on by itself until
+// that call times out, so it must share nothing with the caller, and start no further call.
+// A panic in it is the caller's, unless the caller has left.
+func Abandon[T any](ctx context.Context, work func() (T, error)) (T, error) {
+	type outcome struct {
+		value    T
+		err      error
+		panicked string
+	}
+	done := make(chan outcome, 1)
+	go func() {
+		var o outcome
+		defer func() {
+			if cause := recover(); cause != nil {
+				o.panicked = fmt.Sprintf("%v\n%s", cause, debug.Stack())
+			}
+			done <- o
+		}()
+		o.value, o.err = work()
+	}()
+	select {
+	case o := <-done:
+		if o.panicked != "" {
+			panic(o.panicked)
+		}
+		return o.value, o.err
+	case <-ctx.Done():
+		var none T
+		return none, context.Cause(ctx)
+	}
+}

@@ -52,10 +52,10 @@ func newCell(l label) *cell {
 }
 
 // fill gives an unsettled cell its pack, at the expense of the owner's budget. A pack that hardly
-// shrinks would be another copy of its objects, as a Secret's would in each form. That is only lent:
-// it lasts for as long as some sender holds it.
+// shrinks would be another copy of its objects in each form. That is only lent, as is a confidential
+// one: it lasts for as long as some sender holds it.
 func (c *cell) fill(p *pack, owner Object) {
-	if p.memory() > p.size()/keepRatio+allowance {
+	if owner.Confidential() || p.memory() > p.size()/keepRatio+allowance {
 		c.lent = weak.Make(p)
 		return
 	}

@@ -29,6 +29,8 @@ type Object interface {
 	// Decode returns a copy that the caller owns.
 	Decode() runtime.Object
 	Shelf() *Shelf
+	// Confidential says that no neighbour may keep the object's bytes.
+	Confidential() bool
 	// Charge charges a tenant to the budget of the object's cache. Unless it is lasting, it is
 	// evicted when idle even if there is room.
 	Charge(tenant Tenant, size int, lasting bool) Lease

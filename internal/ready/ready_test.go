@@ -73,6 +73,7 @@ type object struct {
 func (o *object) Key() string            { return o.key }
 func (o *object) Revision() int64        { return o.revision }
 func (o *object) Weight() int            { return o.weight }
+func (o *object) Confidential() bool     { return false }
 func (o *object) Shelf() *Shelf          { return &o.shelf }
 func (o *object) Decode() runtime.Object { return &runtime.Unknown{Raw: []byte(o.text())} }
 

@@ -28,10 +28,11 @@ func lowestLimit(sources ...memlimit.Provider) int64 {
 }
 
 // budgetFor takes math.MaxInt64 for "no limit". Without GOMEMLIMIT the heap grows to twice
-// its live size, so the share of the container or machine is half as large.
+// its live size, so the share of the container or machine is half as large. So it does with a
+// GOMEMLIMIT that the process cannot reach.
 func budgetFor(goMemLimit, available int64) int64 {
 	budget := available / 8
-	if goMemLimit != math.MaxInt64 {
+	if goMemLimit != math.MaxInt64 && goMemLimit <= available {
 		budget = goMemLimit / 4
 	}
 	return min(max(budget, minDefaultBudget), maxDefaultBudget)

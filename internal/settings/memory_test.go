@@ -11,6 +11,8 @@ func TestDefaultBudget(t *testing.T) {
 	const none = math.MaxInt64
 	for _, c := range []struct{ goMemLimit, available, want int64 }{
 		{1 << 30, 64 << 30, 256 << 20},
+		{1 << 30, 1 << 30, 256 << 20},
+		{8 << 30, 1 << 30, 128 << 20},
 		{none, 1 << 30, 128 << 20},
 		{none, 64 << 30, maxDefaultBudget},
 		{none, none, maxDefaultBudget},

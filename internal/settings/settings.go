@@ -50,6 +50,8 @@ type Settings struct {
 	EtcdTimeout time.Duration
 	// FreshnessTimeout is how long a read waits for the cache to reach a revision.
 	FreshnessTimeout time.Duration
+	// DecodePatience is how long a value may fail to decrypt or decode before clients are told so.
+	DecodePatience time.Duration
 	// ReadyGrace is how long after the start of a fill requests wait for it before they get 429.
 	ReadyGrace time.Duration
 	// OnConnect sees each etcd client before its first use.
@@ -60,21 +62,21 @@ type Settings struct {
 func Default() Settings {
 	budget := defaultMemoryBudget()
 	return Settings{
-		MemoryBudget:      budget,
-		DefaultBudget:     budget,
-		MaxWatchers:       100_000,
-		MaxFallbackScans:  4,
-		BackfillRevisions: 65_536,
-		AuditInterval:     5 * time.Minute,
-		SharedBytes:       true,
-		CheckSharedEvery:  5000,
-		HistoryMinEvents:  100,
-		BackfillWindow:    5 * time.Minute,
-		FormIdle:          30 * time.Second,
-		BookmarkInterval:  time.Minute,
-		Heartbeat:         DefaultHeartbeat,
-		EtcdTimeout:       DefaultEtcdTimeout,
-		FreshnessTimeout:  3 * time.Second,
-		ReadyGrace:        time.Second,
+		MemoryBudget:     budget,
+		DefaultBudget:    budget,
+		MaxWatchers:      2_000_000,
+		MaxFallbackScans: 4,
+		AuditInterval:    5 * time.Minute,
+		SharedBytes:      true,
+		CheckSharedEvery: 5000,
+		HistoryMinEvents: 100,
+		BackfillWindow:   5 * time.Minute,
+		FormIdle:         30 * time.Second,
+		BookmarkInterval: time.Minute,
+		Heartbeat:        DefaultHeartbeat,
+		EtcdTimeout:      DefaultEtcdTimeout,
+		FreshnessTimeout: 3 * time.Second,
+		DecodePatience:   30 * time.Second,
+		ReadyGrace:       time.Second,
 	}
 }

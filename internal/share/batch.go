@@ -24,9 +24,10 @@ const batchQuery = "dryRun=All&limit=1"
 // batchEncoder has objects encoded by the handler of a client's list. It sends that list down once
 // more, below the filters, and storage answers it with just those objects.
 type batchEncoder struct {
-	x      *exchange
+	list   *takenList
 	accept string
-	finish func(apilist.Items) error
+	// around is what read made of the client's own, empty list.
+	read   func(empty []byte) (envelope.Envelope, error)
 	around envelope.Envelope
 }
 
@@ -34,13 +35,15 @@ type batchEncoder struct {
 type batch struct {
 	objects []runtime.Object
 	finish  func(apilist.Items) error
-	filled  bool
+	// These are set by the store that answers.
+	filled   bool
+	filledBy *Resource
 }
 
 type batchKey struct{}
 
 // FillBatch answers a GetList that is there only to have objects encoded, and reports whether it is one.
-func FillBatch(ctx context.Context, list runtime.Object) (bool, error) {
+func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, error) {
 	b, ok := ctx.Value(batchKey{}).(*batch)
 	if !ok {
 		return false, nil
@@ -58,7 +61,7 @@ func FillBatch(ctx context.Context, list runtime.Object) (bool, error) {
 			return true, err
 		}
 	}
-	b.filled = true
+	b.filled, b.filledBy = true, r
 	return true, b.finish(items)
 }
 
@@ -72,13 +75,19 @@ func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([
 		}
 		versions[i] = object.GetResourceVersion()
 	}
-	b := &batch{objects: objects, finish: e.finish}
-	response := &recorder{Buffer: scratch, header: http.Header{}}
-	e.x.api.ServeHTTP(response, e.request(b))
-	if response.status != http.StatusOK || !b.filled {
-		return nil, fmt.Errorf("the server could not encode %d objects: status %d", len(objects), response.status)
+	redefined, err := e.serve(objects, scratch)
+	around := e.around
+	if err == nil && redefined {
+		// The new definition may give lists another kind.
+		var empty bytes.Buffer
+		if _, err = e.serve(nil, &empty); err == nil {
+			around, err = e.read(empty.Bytes())
+		}
 	}
-	items, err := e.around.Items(scratch.Bytes())
+	if err != nil {
+		return nil, err
+	}
+	items, err := around.Items(scratch.Bytes())
 	if err != nil {
 		return nil, err
 	}
@@ -91,12 +100,26 @@ func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([
 	return items, nil
 }
 
+// serve has a list of the objects written to body, and reports whether that went through another store.
+func (e batchEncoder) serve(objects []runtime.Object, body *bytes.Buffer) (redefined bool, err error) {
+	b := &batch{objects: objects, finish: e.list.finish}
+	response := &recorder{Buffer: body, header: http.Header{}}
+	e.list.x.api.ServeHTTP(response, e.request(b))
+	if redefined = b.filled && b.filledBy != e.list.resource; redefined {
+		e.list.redefined.Store(true)
+	}
+	if response.status != http.StatusOK || !b.filled {
+		return redefined, fmt.Errorf("the server could not encode %d objects: status %d", len(objects), response.status)
+	}
+	return redefined, nil
+}
+
 // request keeps the values of the client's context, which a registry's key function may need. It
 // does not end with the client, as others may be waiting for the same bytes.
 func (e batchEncoder) request(b *batch) *http.Request {
-	ctx := context.WithValue(context.WithoutCancel(e.x.req.Context()), batchKey{}, b)
+	ctx := context.WithValue(context.WithoutCancel(e.list.x.req.Context()), batchKey{}, b)
 	ctx = request.WithReceivedTimestamp(warning.WithWarningRecorder(ctx, noWarnings{}), time.Now())
-	req := e.x.req.Clone(ctx)
+	req := e.list.x.req.Clone(ctx)
 	req.Header, req.Body = http.Header{"Accept": {e.accept}}, http.NoBody
 	req.URL.RawQuery = batchQuery
 	return req

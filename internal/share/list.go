@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/http"
 	"slices"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/features"
@@ -58,6 +59,8 @@ type takenList struct {
 	stages      []ready.Stage
 	finish      func(apilist.Items) error
 	acceptsGzip bool
+	// redefined is set once a batch has reached another store, after an edit of the resource's definition.
+	redefined atomic.Bool
 
 	// These are set as the response takes shape.
 	gzip    bool
@@ -83,7 +86,7 @@ func (l *takenList) answer(empty []byte) error {
 		// One store may serve several groups and versions.
 		ID:        fmt.Sprintf("list of %s/%s/%s in %s", info.APIGroup, info.APIVersion, info.Resource, format.accept),
 		Separator: around.Separator(),
-		Encode:    batchEncoder{x: l.x, accept: format.accept, finish: l.finish, around: around}.encode,
+		Encode:    batchEncoder{list: l, accept: format.accept, read: read, around: around}.encode,
 	}, (*meter)(l.resource))
 	return l.send(ctx, sender, around)
 }

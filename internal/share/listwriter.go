@@ -69,7 +69,7 @@ func (w *listWriter) finish() ending {
 		return sent
 	}
 	ctx := w.x.req.Context()
-	w.taken.resource.failed(ctx, w.err)
+	w.taken.resource.failed(ctx, w.err, w.taken.redefined.Load())
 	switch {
 	case errors.Is(w.err, ready.ErrWrite):
 		return sent

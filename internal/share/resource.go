@@ -83,16 +83,19 @@ func (r *Resource) send(ctx context.Context, sender *ready.Sender, stage ready.S
 	return sender.Send(ctx, stage, out)
 }
 
-// failed ends sharing if err shows that it cannot be relied on. No client can bring that about.
-func (r *Resource) failed(ctx context.Context, err error) {
+// failed ends sharing if err shows that it cannot be relied on. No client can bring that about: a
+// format with another layout is just not shared, and nor does it count what the handler of an edited
+// definition has made of the objects.
+func (r *Resource) failed(ctx context.Context, err error, redefined bool) {
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", r.metrics.String())
 	switch {
-	case errors.Is(err, ready.ErrMismatch) || errors.Is(err, envelope.ErrShape):
+	case !redefined && (errors.Is(err, ready.ErrMismatch) || errors.Is(err, envelope.ErrShape)):
 		if r.distrusted.CompareAndSwap(false, true) {
 			r.metrics.SharedMismatch()
 			logger.Error(err, "Stopped sharing bytes; the resource is encoded for each request from now on")
 		}
-	case errors.Is(err, errOtherFormat) || errors.Is(err, errDistrusted) || errors.Is(err, ready.ErrWrite) || ctx.Err() != nil:
+	case redefined || errors.Is(err, errOtherFormat) || errors.Is(err, envelope.ErrLayout) ||
+		errors.Is(err, errDistrusted) || errors.Is(err, ready.ErrWrite) || ctx.Err() != nil:
 		logger.V(4).Info("Gave up a response from shared bytes", "cause", err)
 	default:
 		logger.Error(err, "Could not serve a response from shared bytes")

@@ -78,7 +78,7 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 		err = b.encodeEach(encode, framer)
 	}
 	if err != nil {
-		if b.resource.failed(ctx, err); errors.Is(err, ready.ErrWrite) || ctx.Err() != nil {
+		if b.resource.failed(ctx, err, false); errors.Is(err, ready.ErrWrite) || ctx.Err() != nil {
 			return err
 		}
 		// The handler would end the stream cleanly, and a client without bookmarks could not tell.

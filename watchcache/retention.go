@@ -1,0 +1,211 @@
+package watchcache
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/crowsnest/crowsnest/internal/ledger"
+	"github.com/crowsnest/crowsnest/ringbuffer"
+)
+
+const (
+	// maxRetaining bounds the watchers that each dropped event is matched against.
+	maxRetaining = 4096
+	// retainedSlot is what an event costs in one queue, with room for growth.
+	retainedSlot = 32
+)
+
+// retention keeps other clients' writes from ending a selective watcher that is behind. When history
+// drops events at such a watcher's position, those that concern it move to a queue of its own.
+//
+// A queue has every such event from the watcher's position to the start of history, because mu is held
+// from before history drops any until they are queued. A queue that cannot is removed, and a watcher
+// that history has passed and that has none gets 410.
+type retention struct {
+	dispatcher *dispatcher
+	account    *ledger.Account
+	// rearmost is at most the position of any selective watcher that is behind, and that history has
+	// not passed. It changes under dispatcher.mu.
+	rearmost atomic.Int64
+
+	mu      sync.Mutex // guards the fields below; taken before dispatcher.mu and history.mu
+	queues  map[*Watcher]*retainedQueue
+	charges map[*event]charge
+	closed  bool
+}
+
+type retainedQueue struct {
+	events ringbuffer.Buffer[retainedEvent]
+	bytes  int64
+	// The watcher has stood at position since then.
+	position int64
+	since    time.Time
+}
+
+type retainedEvent struct {
+	*event
+	position int64
+}
+
+// charge counts an event once, however many queues have it.
+type charge struct{ queues, bytes int64 }
+
+func newRetention(d *dispatcher, books *ledger.Ledger) *retention {
+	r := &retention{dispatcher: d, queues: map[*Watcher]*retainedQueue{}, charges: map[*event]charge{}}
+	r.account = books.Open(r.giveWay)
+	r.rearmost.Store(math.MaxInt64)
+	return r
+}
+
+// during calls drop, which takes events from the start of history and returns them with the position of the first.
+func (r *retention) during(drop func() (dropped []*event, first int64)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	dropped, first := drop()
+	if len(dropped) == 0 || r.closed {
+		return
+	}
+	if end := first + int64(len(dropped)); r.rearmost.Load() < end {
+		r.openQueues(dropped, first, end)
+	}
+	for w, q := range r.queues {
+		for i := max(0, w.position.Load()-first); i < int64(len(dropped)); i++ {
+			if w.mayWant(dropped[i]) {
+				r.push(q, retainedEvent{dropped[i], first + i})
+			}
+		}
+		if q.events.Len() > r.dispatcher.config.HistoryMaxEvents {
+			r.remove(w)
+		}
+	}
+}
+
+// openQueues is for the watchers that stand among the dropped events.
+func (r *retention) openQueues(dropped []*event, first, end int64) {
+	d, rearmost := r.dispatcher, int64(math.MaxInt64)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for w := range d.behind {
+		switch position := w.position.Load(); {
+		case !w.selective:
+		case position >= end:
+			rearmost = min(rearmost, position)
+		case position >= first && r.queues[w] == nil && len(r.queues) < maxRetaining:
+			r.queues[w] = &retainedQueue{position: position, since: dropped[position-first].time}
+		}
+	}
+	r.rearmost.Store(rearmost)
+}
+
+// mayWant evaluates no selector that dispatch would not.
+func (w *Watcher) mayWant(ev *event) bool {
+	s := w.selector
+	return ev.revision > w.after && s.covers(ev.key()) &&
+		(s.weight > maxSharedWeight || ev.unreadable() || s.matches(ev.before) || s.matches(ev.after))
+}
+
+func (r *retention) push(q *retainedQueue, ev retainedEvent) {
+	c := r.charges[ev.event]
+	if c.queues++; c.queues == 1 {
+		c.bytes = eventSize + ev.before.weight() + ev.after.weight()
+		r.account.Add(c.bytes)
+	}
+	r.charges[ev.event] = c
+	r.account.Add(retainedSlot)
+	q.events.Push(ev)
+	q.bytes += c.bytes
+}
+
+// trim takes out the events before the position.
+func (r *retention) trim(q *retainedQueue, position int64) {
+	for q.events.Len() > 0 && q.events.At(q.events.Start()).position < position {
+		ev := q.events.Pop().event
+		c := r.charges[ev]
+		q.bytes -= c.bytes
+		r.account.Add(-retainedSlot)
+		if c.queues--; c.queues > 0 {
+			r.charges[ev] = c
+		} else {
+			delete(r.charges, ev)
+			r.account.Add(-c.bytes)
+		}
+	}
+}
+
+func (r *retention) remove(w *Watcher) {
+	r.trim(r.queues[w], math.MaxInt64)
+	if delete(r.queues, w); len(r.queues) == 0 {
+		r.charges = map[*event]charge{} // A map does not shrink.
+	}
+}
+
+// next is for a watcher that history has passed. It returns the watcher's next event, or else none at
+// the start of history, or false if some are lost.
+func (r *retention) next(w *Watcher) (retainedEvent, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	q := r.queues[w]
+	if q == nil {
+		return retainedEvent{}, false
+	}
+	if r.trim(q, w.position.Load()); q.events.Len() > 0 {
+		return q.events.At(q.events.Start()), true
+	}
+	return retainedEvent{position: r.dispatcher.history.extent().start}, true
+}
+
+// giveWay removes the largest queues.
+func (r *retention) giveWay(target int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, w := range slices.SortedFunc(maps.Keys(r.queues), func(a, b *Watcher) int { return cmp.Compare(r.queues[b].bytes, r.queues[a].bytes) }) {
+		if r.account.Bytes() > target {
+			r.remove(w)
+		}
+	}
+	r.dispatcher.activity.signal()
+}
+
+// review removes the queues of the watchers that have caught up, ended, or stood still for as long
+// as history itself would have waited. Then it ends the watches that have lost events.
+func (r *retention) review(now time.Time) {
+	d := r.dispatcher
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	start := d.history.extent().start
+	for w, q := range r.queues {
+		position, patience := w.position.Load(), d.config.HistoryWindow
+		if position != q.position || position >= start {
+			q.position, q.since = position, now
+		}
+		if w.state == starting {
+			patience += maxPin
+		}
+		if _, behind := d.behind[w]; !behind || now.Sub(q.since) > patience {
+			r.remove(w)
+		} else {
+			r.trim(q, position)
+		}
+	}
+	for w := range d.behind {
+		if w.position.Load() < start && r.queues[w] == nil {
+			w.interrupt(errTooSlow)
+		}
+	}
+}
+
+// close is for when all watches have been told to end.
+func (r *retention) close() {
+	r.mu.Lock()
+	r.closed = true
+	r.mu.Unlock()
+	r.giveWay(-1)
+	r.account.Close()
+}

@@ -137,17 +137,11 @@ kine-test: bin/kine-0.17.8 bin/kine-0.16.4
 	go test -count=1 -run '$(KINE_CASES)' ./integration/cases
 	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.16.4" go test -count=1 -run '^TestKine' ./integration/cases
 
-## Fail if the exported API is incompatible with that of the last release.
+## Fail if cacher or a subpackage breaks with the last release in a way that CHANGELOG.md does not name.
 .PHONY: apidiff
-RELEASED = 03b813c
-APIDIFF = go run golang.org/x/exp/cmd/apidiff@v0.0.0-20261117202309-7a49493bfd90
+RELEASED = bd2c5be
 apidiff:
-	rm -rf bin/released && mkdir -p bin/released
-	git archive $(RELEASED) | tar -x -C bin/released
-	cd bin/released && $(APIDIFF) -m -w ../released.api "$$(go list -m)"
-	rm -r bin/released
-	$(APIDIFF) -m -incompatible bin/released.api "$$(go list -m)" > bin/incompatible.txt
-	@! grep . bin/incompatible.txt
+	.ci/apidiff $(RELEASED)
 
 ## Drive the example's live page in headless Chromium; needs chromium on PATH.
 .PHONY: browser-test

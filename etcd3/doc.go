@@ -1,7 +1,7 @@
 // Package etcd3 stores Kubernetes objects in etcd, in the format of the stock API server.
 //
 // It is a building block of package cacher, which is all that a server needs. What it exports
-// stays compatible, but is shaped by the cache's needs.
+// is shaped by the cache's needs, and may change.
 //
 // A [Store] is an uncached storage.Interface for one resource. Stores opened from one [Pool]
 // share two clients per etcd cluster: one for requests, and one for the streams that would

@@ -51,7 +51,7 @@ func TestBadRequestsAreNamed(t *testing.T) {
 	s.expectRefusal(t, query(buoysPath), id, http.StatusBadRequest, "not from a stream of these resources")
 	s.expectRefusal(t, query(podsPath+"?labelSelector=a"), id, http.StatusBadRequest, "not from a stream of these resources")
 	prefix, _, _ := strings.Cut(id, ".")
-	for _, bad := range []string{"", ".", ".x", ".5.5", ".-5", ".5-", ".5-0", ".1-1", ".99999999999999999999"} {
+	for _, bad := range []string{"", ".", ".x", ".5.5", ".-5", ".5-", ".5-0", ".1-1", ".5~", ".5~!", ".0~1", ".99999999999999999999"} {
 		s.expectRefusal(t, query(podsPath), prefix+bad, http.StatusBadRequest, "last event id")
 	}
 

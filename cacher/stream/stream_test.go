@@ -12,10 +12,12 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
+	"k8s.io/apiserver/pkg/registry/rest"
 
 	"github.com/crowsnest/crowsnest/cacher/stream"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 func TestSnapshotThenChanges(t *testing.T) {
@@ -88,7 +90,7 @@ func TestEveryIDResumesExactly(t *testing.T) {
 	f.etcd.Seed(f.pods.Resource, pods("ns/end"))
 	f.etcd.Seed(f.buoys.Resource, pods("/end"))
 
-	second := newReplica(t, f.etcd, f.etcd.Members[0].Endpoint()).serve(t, stream.Config{})
+	second := newReplica(t, f.etcd, f.etcd.Members[0].Endpoint(), crowsnest.Backfill).serve(t, stream.Config{})
 	events := slices.Concat(initial[len(initial)-1:], changes)
 	for _, s := range []*server{first, second} {
 		for i, from := range events {
@@ -132,7 +134,7 @@ func TestManyResetsDoNotHoldUpTheStart(t *testing.T) {
 }
 
 func TestAPositionThatIsGoneResetsOnlyItsResource(t *testing.T) {
-	f := newFixture(t, func(s *settings.Settings) { s.HistoryMaxEvents, s.HistoryMinEvents, s.BackfillRevisions = 4, 1, 0 })
+	f := newFixture(t, func(s *settings.Settings) { s.HistoryMaxEvents, s.HistoryMinEvents = 4, 1 })
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))
 	s := f.serve(t, stream.Config{})
 	id := lastID(s.open(t, "", podsPath, buoysPath).expect(t, "0 ADDED a", "0 SYNCED", "1 SYNCED"))
@@ -148,10 +150,47 @@ func TestAPositionThatIsGoneResetsOnlyItsResource(t *testing.T) {
 
 	t.Run("more events than the revision has", func(t *testing.T) {
 		f.pods.MustUpdate(t, "ns/a", testenv.Touch)
-		s.open(t, strings.Replace(id, "-1.", "-2.", 1), podsPath, buoysPath).expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
+		s.open(t, strings.Replace(id, "-1~", "-2~", 1), podsPath, buoysPath).expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
 	})
 	t.Run("a revision that etcd has not reached", func(t *testing.T) {
 		s.open(t, "", podsPath+"?resourceVersion=1000000").expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
+	})
+}
+
+// In each case the id names a revision that the second server has too, and that means something else there.
+func TestAnIDFromAnotherHistoryStartsAfresh(t *testing.T) {
+	f := newFixture(t)
+	f.pods.MustCreate(t, testenv.Pod("ns/a", "history=1"))
+	id := lastID(f.serve(t, stream.Config{}).open(t, "", podsPath).expect(t, "0 ADDED a", "0 SYNCED"))
+	resumeOn := func(t *testing.T, store *testenv.Store, id string) *client {
+		group := groupOf(map[string]rest.Storage{"pods": newREST(store)})
+		return serve(t, authorizerfactory.NewAlwaysAllowAuthorizer(), stream.Config{}, group, true).open(t, id, podsPath)
+	}
+	for name, open := range map[string]func(*testing.T, *testenv.Resource) *testenv.Store{
+		"another etcd": func(t *testing.T, pods *testenv.Resource) *testenv.Store {
+			pods.Config.Transport = testenv.StartEtcd(t).Transport()
+			store := crowsnest.Open(t, pods)
+			store.MustCreate(t, testenv.Pod("ns/a", "history=2"))
+			return store
+		},
+		"a new default": func(t *testing.T, pods *testenv.Resource) *testenv.Store {
+			pods.Config.Codec = testenv.Defaulting{Codec: pods.Config.Codec}
+			return crowsnest.Open(t, pods)
+		},
+		"no cache": func(t *testing.T, pods *testenv.Resource) *testenv.Store { return crowsnest.OpenUncached(t, pods, nil) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			resumeOn(t, open(t, testenv.Pods(f.etcd.Transport())), id).expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
+		})
+	}
+	t.Run("another prefix", func(t *testing.T) {
+		pods := testenv.Pods(f.etcd.Transport())
+		pods.Config.Prefix = "/other"
+		resumeOn(t, crowsnest.Open(t, pods), id).expect(t, "0 RESET", "0 SYNCED")
+	})
+	t.Run("no digest", func(t *testing.T) {
+		bare, _, _ := strings.Cut(id, "~")
+		resumeOn(t, f.pods, bare).expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
 	})
 }
 
@@ -167,7 +206,7 @@ func TestARestoreResetsAnOpenStream(t *testing.T) {
 }
 
 func TestAFailingResourceSaysSoAndRecovers(t *testing.T) {
-	f := newFixture(t)
+	f := newFixture(t, func(s *settings.Settings) { s.DecodePatience = 0 })
 	f.etcd.Put(f.pods.Resource.EtcdKey("ns/a"), "not a Pod")
 	c := f.serve(t, stream.Config{}).open(t, "", podsPath, buoysPath)
 	for _, e := range c.expect(t, "0 ERROR", "1 SYNCED") {
@@ -188,7 +227,7 @@ func TestBookmarksMoveAQuietStreamOn(t *testing.T) {
 	for e.ResourceVersion != want {
 		e = c.next(t)
 	}
-	if e.Type != "BOOKMARK" || !strings.HasSuffix(e.ID, "."+want) {
+	if e.Type != "BOOKMARK" || !strings.Contains(e.ID, "."+want+"~") {
 		t.Errorf("got %+v", e)
 	}
 }

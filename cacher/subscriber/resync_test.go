@@ -31,7 +31,7 @@ func TestMissedChangesAreReported(t *testing.T) {
 		informer: []string{"tombstone ns/deleted ns/deleted:?", "tombstone ns/recreated ns/recreated:?", "add ns/new:1", "add ns/recreated:2", "add ns/updated:3"},
 	}} {
 		t.Run(test.name, func(t *testing.T) {
-			f := newFixture(t, func(s *settings.Settings) { s.BackfillRevisions = 0 })
+			f := newFixture(t)
 			for _, id := range []string{"ns/deleted", "ns/recreated", "ns/same", "ns/updated"} {
 				f.store.MustCreate(t, testenv.Pod(id, "v=1"))
 			}

@@ -100,7 +100,12 @@ func TestLivePage(t *testing.T) {
 		s = start(t, etcd.Transport(), dir, address)
 		b.await(t, connection, "Live")
 	}
-	step("a restart resumes", func() {
+	step("a restart without changes resumes", func() {
+		restart(func() {})
+		b.await(t, panels, "Synced,Synced,Current")
+		b.await(t, albatross+".marked", "true")
+	})
+	step("a restart after changes resets", func() {
 		restart(func() {
 			other.delete(t, "petrel")
 			other.apply(t, v1alpha1.Ships, "skua", `"spec":{"crew":9}`)
@@ -108,16 +113,6 @@ func TestLivePage(t *testing.T) {
 			other.apply(t, v1alpha1.Harbors, "cork", `"spec":{}`)
 		})
 		b.await(t, ships, "albatross 12 InHarbor, gannet 7 InHarbor, skua 9 AtSea, tern 5 AtSea")
-		b.await(t, harbors, "bergen Open, cork Open, lisbon Closed")
-		b.await(t, albatross+".marked", "true")
-	})
-	step("a restart after a compaction resets", func() {
-		restart(func() {
-			other.delete(t, "gannet")
-			other.apply(t, v1alpha1.Ships, "auk", `"spec":{"crew":2}`)
-			etcd.Compact(etcd.WriteElsewhere(2))
-		})
-		b.await(t, ships, "albatross 12 InHarbor, auk 2 AtSea, skua 9 AtSea, tern 5 AtSea")
 		b.await(t, harbors, "bergen Open, cork Open, lisbon Closed")
 		b.await(t, albatross+".marked", "undefined")
 		b.await(t, panels, "Synced,Synced,Current")

@@ -43,7 +43,7 @@ func TestBulkDeletionIsCutIntoFragments(t *testing.T) {
 		expect.Equal(t, "the last object is listed", len(list.Items) == 1, revision == before)
 	}
 	next := s.etcd.Seed(s.pods, []*example.Pod{testenv.Pod("ns/next")})
-	streams["backfilled"] = s.open(patient).MustWatch(t, testenv.From(before))
+	streams["backfilled"] = s.open(patient, crowsnest.Backfill).MustWatch(t, testenv.From(before))
 
 	for name, stream := range streams {
 		state := s.etcd.State(s.pods, before)

@@ -20,6 +20,7 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // https://github.com/kubernetes/kubernetes/pull/49992
@@ -27,7 +28,7 @@ func TestEventLostJustAfterFill(t *testing.T) {
 	s := newScene(t)
 	before := s.etcd.WriteElsewhere(1)
 	x := s.direct().MustCreate(t, testenv.Pod("ns/x"))
-	with, without := s.open(), s.open(cacher.WithBackfillRevisions(0))
+	with, without := s.open(crowsnest.Backfill), s.open()
 
 	with.MustWatch(t, testenv.From(before)).Expect(t, watch.Added, x)
 	without.MustWatch(t, testenv.From(before)).ExpectError(t, http.StatusGone)

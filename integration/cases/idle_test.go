@@ -16,6 +16,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // The test runs all that is periodic fifty times as fast. A slow machine only lessens the count.
@@ -165,7 +166,7 @@ func TestAllResourcesReadEtcdAtOnce(t *testing.T) {
 			})
 			old := testenv.From(s.etcd.Revision())
 			s.etcd.WriteElsewhere(1)
-			f := s.fleet(patient, quickHeartbeat, cacher.WithAuditInterval(c.audits))
+			f := s.fleet(patient, quickHeartbeat, crowsnest.Backfill, cacher.WithAuditInterval(c.audits))
 			f.addWatchedCaches(resources)
 
 			if c.cut {

@@ -152,3 +152,6 @@ func historyWindow(d time.Duration) cacher.Option {
 func historyEvents(n int) cacher.Option {
 	return func(s *settings.Settings) { s.HistoryMaxEvents = n }
 }
+
+// impatient is for values that will never be readable.
+func impatient(s *settings.Settings) { s.DecodePatience = 0 }

@@ -12,6 +12,7 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // The backlog is five times the budget, and etcd would send it as one response.
@@ -35,7 +36,7 @@ func TestALargeBacklogIsReadWithinTheBudget(t *testing.T) {
 	t.Run("by a backfill", func(t *testing.T) {
 		s := newSoloScene(t)
 		last := write(s)
-		r := s.open(cacher.WithMemoryBudget(budget), patient)
+		r := s.open(cacher.WithMemoryBudget(budget), patient, crowsnest.Backfill)
 		watchIncoming(t, r)
 		expect.NoError(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-2)), last-1, last))
 		r.MustWatch(t, testenv.From(last-writes/2)).ExpectError(t, http.StatusGone)

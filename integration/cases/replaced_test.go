@@ -7,26 +7,12 @@ import (
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
-
-// defaulting is a codec that has gained a default.
-type defaulting struct{ runtime.Codec }
-
-func (d defaulting) Decode(data []byte, defaults *schema.GroupVersionKind, into runtime.Object) (runtime.Object, *schema.GroupVersionKind, error) {
-	obj, kind, err := d.Codec.Decode(data, defaults, into)
-	if pod, ok := obj.(*example.Pod); ok && pod.Spec.Hostname == "" {
-		pod.Spec.Hostname = "default"
-	}
-	return obj, kind, err
-}
 
 // A server replaces a resource's storage when its definition changes, and with it what stored values mean.
 func TestReplacedStorageHidesANewDefault(t *testing.T) {
@@ -43,7 +29,7 @@ func TestReplacedStorageHidesANewDefault(t *testing.T) {
 
 			s.etcd.WriteElsewhere(1) // the edit of the definition
 			edited := *s.pods
-			edited.Config.Codec = defaulting{s.pods.Config.Codec}
+			edited.Config.Codec = testenv.Defaulting{Codec: s.pods.Config.Codec}
 			if !overlapping {
 				server.Serve(nil)
 				old.Destroy()
@@ -60,22 +46,10 @@ func TestReplacedStorageHidesANewDefault(t *testing.T) {
 				want, err := store.GetPod(t.Context(), testenv.ID(got), "")
 				expect.NoError(t, err)
 				expect.Equal(t, "the informer's object", got, want)
-				expect.Equal(t, "the defaulted field", got.Spec.Hostname, "default")
+				expect.Equal(t, "the defaulted field", got.Spec.Hostname, testenv.DefaultHostname)
 			}
 		})
 	}
-}
-
-func TestReplacedStorageCostsOtherResourcesNoRelist(t *testing.T) {
-	s := newScene(t)
-	seen := s.etcd.Revision()
-	missed := s.direct().MustCreate(t, testenv.Pod("ns/missed"))
-
-	replica := crowsnest.NewReplica(t, patient)
-	other := testenv.NewResource("other", s.proxy.Transport())
-	replica.Open(other).Destroy()
-	replica.Open(other)
-	replica.Open(s.pods).MustWatch(t, testenv.From(seen)).Expect(t, watch.Added, missed)
 }
 
 // After a clean close a client resumes from its last event, and would miss the rest of that revision.

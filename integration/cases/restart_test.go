@@ -16,6 +16,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // https://github.com/kubernetes/kubernetes/issues/129194
@@ -65,7 +66,7 @@ func TestRelistStormAfterRestart(t *testing.T) {
 				s.etcd.Compact(s.etcd.Revision())
 			}
 			before := s.proxy.Counts()
-			server.Serve(s.start(patient).Store)
+			server.Serve(s.start(patient, crowsnest.Backfill).Store)
 			awaitAll()
 
 			relisted := 0
@@ -100,7 +101,7 @@ func TestRecreatedStorageDropsEveryWatcher(t *testing.T) {
 	}
 
 	s.etcd.WriteElsewhere(10)
-	r := s.open()
+	r := s.open(crowsnest.Backfill)
 	for i := range streams {
 		streams[i] = r.MustWatch(t, testenv.From(seen))
 	}
@@ -128,7 +129,7 @@ func TestBackfillReplaysWhatWatchersMissed(t *testing.T) {
 	note(witness.MustCreate(t, testenv.Pod("ns/a", "tier=1")))
 	note(witness.MustDelete(t, "ns/b"))
 
-	r := s.open()
+	r := s.open(crowsnest.Backfill)
 	// This one passes every selector below, and ends each comparison.
 	last := testenv.Pod("ns/last", "tier=1")
 	last.Spec.NodeName = "node"
@@ -164,7 +165,7 @@ func TestBackfillIsCapped(t *testing.T) {
 			for range 200 {
 				last = s.etcd.Seed(s.pods, []*example.Pod{incompressible("ns/a", c.size)})
 			}
-			r := s.open(c.option)
+			r := s.open(crowsnest.Backfill, c.option)
 			r.MustWatch(t, testenv.From(first)).ExpectError(t, http.StatusGone)
 			expect.NoError(t, expectEveryRevision(r.MustWatch(t, testenv.From(last-5)), last-4, last))
 		})
@@ -191,7 +192,7 @@ func TestStaleClientsDoNotHoldUpTheBackfillOfOthers(t *testing.T) {
 		}
 		return nil
 	})
-	r := s.open(patient)
+	r := s.open(patient, crowsnest.Backfill)
 
 	var staleClients, recentClient sync.WaitGroup
 	arrive := func(clients *sync.WaitGroup, from int64, want *example.Pod) {
@@ -226,7 +227,7 @@ func TestNoBackfillAfterItsWindow(t *testing.T) {
 	s := newScene(t)
 	before := s.etcd.Revision()
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
-	r := s.open(func(s *settings.Settings) { s.BackfillWindow = 0 })
+	r := s.open(crowsnest.Backfill, func(s *settings.Settings) { s.BackfillWindow = 0 })
 	awaitOwnWatches(t, s)
 	r.MustWatch(t, testenv.From(before)).ExpectError(t, http.StatusGone)
 	expect.Equal(t, "watches on etcd", s.proxy.Counts().WatchesCreated, ownWatches)
@@ -243,7 +244,7 @@ func TestBackfillStopsAtCompaction(t *testing.T) {
 	_, err := s.etcd.Client.Compact(t.Context(), compacted)
 	expect.NoError(t, err)
 
-	r := s.open()
+	r := s.open(crowsnest.Backfill)
 	r.MustWatch(t, testenv.From(tooOld)).ExpectError(t, http.StatusGone)
 	r.MustWatch(t, testenv.From(compacted)).Expect(t, watch.Deleted, deleted)
 }
@@ -252,7 +253,7 @@ func TestStuckBackfillDelaysNothingAndGivesUp(t *testing.T) {
 	s := newScene(t)
 	before := s.etcd.Revision()
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
-	r := s.open(patient)
+	r := s.open(patient, crowsnest.Backfill)
 	awaitOwnWatches(t, s)
 	defer s.proxy.HoldNewWatches()()
 

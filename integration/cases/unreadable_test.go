@@ -56,7 +56,7 @@ func TestOneUnreadableObjectBlocksTheResource(t *testing.T) {
 			s.etcd.Seed(s.pods, testenv.ManyPods("good", 1000, 0))
 			good := s.state()
 			s.etcd.Put(s.pods.EtcdKey("bad/x"), "garbage")
-			r := s.open(patient)
+			r := s.open(patient, impatient)
 
 			expectUnreadable(t, r, "bad/x")
 			scans := s.proxy.Counts().Scans
@@ -80,7 +80,7 @@ func TestOneUnreadableObjectBlocksTheResource(t *testing.T) {
 func TestObjectBecomesUnreadableUnderWatchers(t *testing.T) {
 	s := newScene(t)
 	s.pods.Config.Transformer = testenv.Encryption(t, "k1")
-	r := s.open(patient)
+	r := s.open(patient, impatient)
 	r.MustCreate(t, testenv.Pod("a/first"))
 	r.MustCreate(t, testenv.Pod("a/second"))
 	before := testenv.Revision(r.MustCreate(t, testenv.Pod("bad/x")))
@@ -119,7 +119,7 @@ func TestPassingKMSFailureHeals(t *testing.T) {
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
 	transformer := s.transform()
-	r := s.open(patient)
+	r := s.open(patient, impatient)
 	elsewhere := r.watchNow(t, testenv.Query{Namespace: "ns"})
 	informer := testenv.NewServer(r.Store).StartInformer(t, testenv.Query{})
 	informer.Await(t, s.state())
@@ -146,7 +146,7 @@ func TestFailingConversionWebhookCausesAHotLoop(t *testing.T) {
 	codec := &testenv.Codec{Codec: testenv.ProtobufCodec}
 	codec.Failing.Store(true)
 	s.pods.Config.Codec = codec
-	r := s.start(patient)
+	r := s.start(patient, impatient)
 
 	// Clients that keep asking must not turn into calls to the webhook.
 	stop := testenv.Repeat(t, 20*time.Millisecond, func(ctx context.Context) error {

@@ -2,19 +2,27 @@ package dropin
 
 import (
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -85,8 +93,8 @@ func TestInformersLearnOfANewDefault(t *testing.T) {
 	awaitAll("one", "two", "three")
 }
 
-// Each version has a store of its own, and the second to open replaces nothing.
-func TestCustomResourceWatchesResumeAfterARestart(t *testing.T) {
+// The definition may have changed while the server was down, or a webhook's output.
+func TestCustomResourcesGetNoBackfill(t *testing.T) {
 	t.Parallel()
 	old := startCrateServer(t)
 	old.define(t)
@@ -94,9 +102,81 @@ func TestCustomResourceWatchesResumeAfterARestart(t *testing.T) {
 	old.create(t, "v1", "missed", `{"size":2}`)
 	old.stop()
 
-	s := startCrateServerOn(t, old.proxy, old.webhook)
+	s := startCrateServerOn(t, old.proxy, old.webhook, cacher.WithBackfillRevisions(1000))
 	for _, path := range []string{cratesV1, cratesV2} {
 		s.await(t, path)
-		s.watch(t, get(path+from)).expect(t, "ADDED missed")
+		expect.Equal(t, "resuming "+path, objectOf[metav1.Status](t, s.watch(t, get(path+from)).next(t)).Code, http.StatusGone)
 	}
+}
+
+// A slow list keeps a replica's old storage alive after an edit, and with it the watches.
+func TestNoBookmarkCarriesAClientPastAnEdit(t *testing.T) {
+	t.Parallel()
+	quick := func(s *settings.Settings) { s.BookmarkInterval, s.Heartbeat = 20*time.Millisecond, 20*time.Millisecond }
+	s := startCrateServerOn(t, testenv.StartProxy(t, testenv.StartEtcd(t).Members[0]), startWebhook(t), quick)
+	s.define(t)
+	seen := s.create(t, "v1", "one", `{"size":1}`).revision(t)
+	w := s.watch(t, get(fmt.Sprint(cratesV1, "?watch=true&allowWatchBookmarks=true&resourceVersion=", seen)))
+	// The storage cannot tell this edit from one that is about to replace it.
+	s.must(t, mergePatch(definition, `{"metadata":{"labels":{"a":"b"}}}`))
+	s.must(t, get(cratesV1))
+	for range 20 {
+		frame, err := w.frame()
+		expect.NoError(t, err)
+		e, err := parseEvent(w.head.ContentType, frame)
+		expect.NoError(t, err)
+		expect.Equal(t, "the bookmark", e.meta.ResourceVersion, fmt.Sprint(seen))
+	}
+}
+
+// https://github.com/kubernetes/kubernetes/issues/131052
+func TestALabelOnADefinitionDoesNotSpoilAShutdown(t *testing.T) {
+	t.Parallel()
+	s := startCrateServer(t)
+	s.define(t)
+	s.must(t, mergePatch(definition, `{"metadata":{"labels":{"a":"b"}}}`))
+	resource, err := s.cache.Resource(schema.GroupResource{Group: crateGroup, Resource: "crates"})
+	expect.NoError(t, err)
+	// Unlike a request's, this watch lasts until the storage is destroyed.
+	predicate := storage.Everything
+	predicate.AllowWatchBookmarks = true
+	w, err := resource.Storage.Watch(t.Context(), resource.Prefix, storage.ListOptions{Recursive: true, Predicate: predicate})
+	expect.NoError(t, err)
+	s.stop()
+	for e := range w.ResultChan() {
+		if e.Type == watch.Error {
+			t.Errorf("got %v, want a clean close", e.Object)
+		}
+	}
+}
+
+func TestAListOutlivesANewListKind(t *testing.T) {
+	t.Parallel()
+	const count = 30 // in several stages, and more than the client's buffers take
+	s := startCrateServer(t)
+	s.define(t)
+	for _, pod := range noisyPods(count, 700_000) {
+		s.create(t, "v1", pod.Name, fmt.Sprintf(`{"extra":{"noise":%q}}`, pod.Status.Message))
+	}
+	_, body, err := s.send(t.Context(), get(cratesV1))
+	expect.NoError(t, err)
+	defer func() { _ = body.Close() }()
+	mismatches := len(testenv.Logged("Stopped sharing bytes", "crates"))
+
+	s.must(t, mergePatch(definition, `{"spec":{"names":{"listKind":"CrateStack"}}}`))
+	testenv.Eventually(t, func() error {
+		a, err := s.succeed(t.Context(), get(cratesV1+"?labelSelector=none"))
+		if err == nil && !strings.Contains(a.Body, "CrateStack") {
+			err = fmt.Errorf("lists still have the old kind: %v", a)
+		}
+		return err
+	})
+	text, err := io.ReadAll(body)
+	expect.NoError(t, err)
+	list := decode[struct {
+		Kind  string
+		Items []json.RawMessage
+	}](t, string(text))
+	expect.Equal(t, "the list", fmt.Sprint(list.Kind, " of ", len(list.Items)), fmt.Sprint("CrateList of ", count))
+	expect.Equal(t, "alarms", len(testenv.Logged("Stopped sharing bytes", "crates")), mismatches)
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -43,18 +44,11 @@ var differences = []struct {
 	path        string
 	stock, ours string
 }{
-	// A malformed revision is a bad request, as it is in a list.
-	{healthy, podPath("a", "x") + "?resourceVersion=abc", `^422 .*invalid syntax`, `^400 .*invalid syntax`},
+	// A watch from a malformed revision is the client's fault, as a list is.
 	{healthy, allPods + "?watch=true&resourceVersion=abc", `^500 .*invalid syntax`, `^400 .*invalid syntax`},
 	{healthy, allPods + "?watch=true&resourceVersion=abc&" + watchListArgs, `^500 .*invalid syntax`, `^400 .*invalid syntax`},
 	// A watch from the future ends, so that a client from before a restore lists again.
 	{healthy, allPods + "?watch=true&resourceVersion=1000", silence, failedWatch + `.*Too large resource version: 1000, current: 5.*"code":504`},
-	// A revision beyond etcd's range is quoted as the largest within it.
-	{healthy, allPods + "?resourceVersion=18446744073709551615", `^504 .*version: 18446744073709551615,`, `^504 .*version: 9223372036854775807,`},
-
-	// A watch from before the fill is served from etcd's history, and a 410 says where that ends.
-	{restarted, allPods + "?watch=true&resourceVersion=4", failedWatch + `.*too old resource version: 4 \(6\)`, `^200 {"type":"ADDED".*"uid":"b.y"`},
-	{restarted, allPods + "?watch=true&resourceVersion=2", failedWatch + `.*too old resource version: 2 \(6\).*"code":410`, failedWatch + `.*too old resource version: 2 \(4\).*"code":410`},
 
 	// A 429 names the resource and the cause.
 	{filling, allPods, stockNotReady, oursNotReady},
@@ -69,8 +63,8 @@ var differences = []struct {
 	{lagging, allPods + "?resourceVersion=5&resourceVersionMatch=Exact", `^504 `, `^200 .*"uid":"b.y"`},
 	{lagging, podsIn("b") + "?watch=true&fieldSelector=metadata.name%3Dy", failedWatch + `.*"code":504`, `^200 {"type":"ADDED".*"uid":"b.y"`},
 	{lagging, allPods + "?watch=true&" + watchListArgs, failedWatch + `.*"code":504`, `^200 {"type":"ADDED".*"uid":"a.x"`},
-	// But only so many scans run at once.
-	{overloaded, allPods, `^200 .*"uid":"b.y"`, `^429 .*is behind etcd, and etcd is serving its limit of 1 scans.*"retryAfterSeconds":1`},
+	// Only so many scans run at once. What stock refuses too does not wait its turn.
+	{overloaded, allPods + "?resourceVersion=5", `^504 `, `^429 .*is behind etcd, and etcd is serving its limit of 1 scans.*"retryAfterSeconds":1`},
 
 	// An unreadable value fails only the requests that cover it.
 	{damaged, podsIn("a"), stockNotReady, `^200 .*"uid":"a.x"`},
@@ -102,6 +96,9 @@ var agreements = []struct {
 	{healthy, allPods + "?resourceVersion=1000&resourceVersionMatch=Exact", 504},
 	{healthy, podPath("a", "x") + "?resourceVersion=1000", 504},
 	{healthy, podPath("a", "missing"), 404},
+	{healthy, podPath("a", "x") + "?resourceVersion=abc", 422},
+	{healthy, allPods + "?resourceVersion=18446744073709551615", 504},
+	{healthy, podPath("a", "x") + "?resourceVersion=18446744073709551615", 504},
 	{healthy, allPods + "?watch=true&resourceVersion=1000&" + watchListArgs, 200},
 	{healthy, allPods + "?watch=true&sendInitialEvents=true", 422},
 	{healthy, allPods + "?limit=1&continue=abc", 400},
@@ -120,6 +117,7 @@ var agreements = []struct {
 	{healthy, podsIn("a") + "?fieldSelector=metadata.name%3Dx&resourceVersion=3&resourceVersionMatch=Exact", 200},
 	{healthy, podsIn("a") + "?fieldSelector=metadata.namespace%3Db", 200},
 
+	{restarted, allPods + "?watch=true&resourceVersion=4", 200},
 	{restarted, allPods + "?resourceVersion=3&resourceVersionMatch=Exact", 410},
 	{restarted, allPods + "?resourceVersion=4&resourceVersionMatch=Exact", 200},
 	{restarted, allPods + "?resourceVersion=3&resourceVersionMatch=NotOlderThan", 200},
@@ -221,7 +219,9 @@ func arrange(t *testing.T, when situation) (theirs, ours *podServer) {
 	}
 	start := func() {
 		theirs = startPods(t, stock, theirProxy.Transport())
-		ours = startPods(t, crowsnest, ourProxy.Transport(), func(s *podSetup) { s.cache = append(s.cache, cacher.WithMaxFallbackScans(maxScans)) })
+		ours = startPods(t, crowsnest, ourProxy.Transport(), func(s *podSetup) {
+			s.cache = append(s.cache, cacher.WithMaxFallbackScans(maxScans), func(s *settings.Settings) { s.DecodePatience = 0 })
+		})
 	}
 	catchUp := func() {
 		theirs.await(t, allPods)

@@ -1,8 +1,12 @@
 package dropin
 
 import (
+	"context"
 	"fmt"
 	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -12,6 +16,7 @@ import (
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes/fake"
 
+	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
@@ -101,4 +106,65 @@ func testListPrices(t *testing.T, s *podServer) {
 			return nil
 		})
 	}
+}
+
+// https://github.com/kubernetes/kubernetes/issues/109603
+func TestSeatsAreNotHeldForAWebhookThatHangs(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	var hanging atomic.Bool
+	etcd := testenv.StartEtcd(t)
+	proxy := testenv.StartProxy(t, etcd.Members[0])
+	s := startPods(t, crowsnest, proxy.Transport(), withFairness(t), func(s *podSetup) {
+		s.etcd.StorageConfig.Codec = testenv.HookedCodec{Codec: s.etcd.StorageConfig.Codec, Before: func() error {
+			if hanging.Load() {
+				<-t.Context().Done()
+			}
+			return nil
+		}}
+	}).filled(t)
+	awaitSeats := func(what string, want func(held float64) bool) {
+		t.Helper()
+		testenv.Eventually(t, func() error {
+			// The scrape has one of its own.
+			if held := s.scrape(t).sum(`apiserver_flowcontrol_current_executing_seats{.*priority_level="catch-all"`) - 1; !want(held) {
+				return fmt.Errorf("%v seats are held %s", held, what)
+			}
+			return nil
+		})
+	}
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	ask := func(path string) { clients.Go(func() { _, _ = s.do(ctx, get(path)) }) }
+
+	// The cache lags for another reason, so all of these read etcd and meet the webhook there.
+	release := proxy.HoldWatches()
+	hanging.Store(true)
+	seedPods(etcd, testenv.ManyPods("a", 1, 0))
+	ask(allPods + watchList)
+	awaitSeats("by a watch that waits for the cache", func(held float64) bool { return held > 0 })
+	awaitSeats("by a watch that has waited longer than on stock", func(held float64) bool { return held == 0 })
+	ask(allPods)
+	ask(podPath("a", "pod-00000"))
+	awaitSeats("by a list and a get", func(held float64) bool { return held >= 2 })
+	leave()
+	awaitSeats("after their clients have left", func(held float64) bool { return held == 0 })
+
+	// Now the cache hangs in the webhook too, and refuses what stock would not send to etcd.
+	release()
+	testenv.Eventually(t, func() error {
+		if cause := s.cache.Status().Resources[0].Cause; !strings.Contains(cause, "webhook") {
+			return fmt.Errorf("the status view says %q", cause)
+		}
+		return nil
+	})
+	for _, path := range []string{allPods + watchList, fmt.Sprint(allPods, "?resourceVersion=", etcd.Revision())} {
+		a, err := s.do(t.Context(), get(path))
+		expect.NoError(t, err)
+		expect.Equal(t, "status of "+path, a.Head.Code, http.StatusTooManyRequests)
+	}
+	s.stop()
 }

@@ -174,3 +174,26 @@ func TestOneFlagTurnsSharingOff(t *testing.T) {
 	expect.Equal(t, "Pods encoded for a second list", converted.during(func() { s.must(t, zipped(allPods)) }), 10)
 	expect.Equal(t, "shared bytes", s.cache.Status().Memory.Shared, 0)
 }
+
+func TestNoFormatEndsSharing(t *testing.T) {
+	t.Parallel()
+	etcd := testenv.StartEtcd(t)
+	seedPods(etcd, testenv.ManyPods("a", 50, 100))
+	s, theirs := startPods(t, crowsnest, etcd.Transport(), withCache(checkEvery(1))).filled(t), startPods(t, stock, etcd.Transport()).filled(t)
+	for _, mediaType := range []string{"application/json", "application/yaml", "application/vnd.kubernetes.protobuf", "*/*"} {
+		for _, kind := range []string{"PartialObjectMetadataList", "PartialObjectMetadata", "Table"} {
+			for _, version := range []string{"v1", "v1beta1", "v2"} {
+				for _, query := range []string{"", "?limit=7"} {
+					r := get(allPods + query)
+					r.accept = fmt.Sprintf("%s;as=%s;g=meta.k8s.io;v=%s", mediaType, kind, version)
+					got, err := s.do(t.Context(), r)
+					expect.NoError(t, err)
+					want, err := theirs.do(t.Context(), r)
+					expect.NoError(t, err)
+					expectSame(t, r, got, want)
+				}
+			}
+		}
+	}
+	expect.Equal(t, "sharing stopped", s.cache.Status().Resources[0].SharingStopped, false)
+}

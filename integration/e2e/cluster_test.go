@@ -117,6 +117,7 @@ func (c *cluster) startReplica(t *testing.T) *replica {
 	kubeconfig := c.serviceAccount.Kubeconfig
 	r.Process = program.Spawn(c.t, exec.Command(c.binary, append(args,
 		"--bind-address=127.0.0.1", "--secure-port="+portOf(t, r.address), "--etcd-servers="+c.etcd,
+		"--crowsnest-backfill-revisions=65536", // Every replica is the same binary.
 		"--tls-cert-file="+c.serving.certFile, "--tls-private-key-file="+c.serving.keyFile,
 		"--kubeconfig="+kubeconfig, "--authentication-kubeconfig="+kubeconfig, "--authorization-kubeconfig="+kubeconfig,
 	)...))

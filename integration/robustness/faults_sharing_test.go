@@ -1,26 +1,22 @@
 package robustness
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
 	"strings"
 	"sync"
-	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apiserver/pkg/storage/value"
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
-// The faults in this file strike at what a replica's clients share: its connections, its one
-// decoding of each value, its dispatch and its storage.
+// The faults in this file strike at what a replica's clients share: its connections, its
+// dispatch and its storage.
 
 // limitStreams leaves a replica few streams on each connection, and clients who want more than all of them.
 func (r *round) limitStreams(rng *rand.Rand) {
@@ -54,65 +50,6 @@ func (r *round) awaitFollowing(p *process) {
 	})
 }
 
-var errKMS = errors.New("the KMS plugin dropped a call")
-
-// requestKey marks the contexts of clients' requests.
-type requestKey struct{}
-
-func asRequest(ctx context.Context) context.Context {
-	return context.WithValue(ctx, requestKey{}, true)
-}
-
-// flakyKMS leaves values as they are. It fails some of the cache's own reads, but no value twice,
-// so no client may ever hear of it. A request's own read is spared: it would fail on stock too.
-type flakyKMS struct {
-	mu     sync.Mutex
-	due    int
-	failed map[string]bool
-}
-
-func (k *flakyKMS) TransformToStorage(_ context.Context, data []byte, _ value.Context) ([]byte, error) {
-	return data, nil
-}
-
-func (k *flakyKMS) TransformFromStorage(ctx context.Context, data []byte, _ value.Context) ([]byte, bool, error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if ctx.Value(requestKey{}) != nil || k.due == 0 || k.failed[string(data)] {
-		return data, false, nil
-	}
-	k.due--
-	k.failed[string(data)] = true
-	return nil, false, errKMS
-}
-
-// fail returns once n more calls have failed.
-func (k *flakyKMS) fail(t testing.TB, n int) {
-	k.mu.Lock()
-	k.due = n
-	k.mu.Unlock()
-	testenv.Eventually(t, func() error {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		if k.due > 0 {
-			return fmt.Errorf("%d calls of the KMS are still to fail", k.due)
-		}
-		return nil
-	})
-}
-
-// failTransformer restarts a replica to give it a KMS. One that always had it would never serve a
-// consistent get from its cache.
-func (r *round) failTransformer(rng *rand.Rand) {
-	kms, replica := &flakyKMS{failed: map[string]bool{}}, r.anyUnpinned(rng)
-	replica.restartWith(r.t, kms)
-	r.awaitFollowing(replica.process.Load())
-	for range 3 {
-		rest(r.t.Context(), rng, faultTime/4)
-		kms.fail(r.t, 2)
-	}
-}
-
 // deleteInBulk removes every Pod in one revision, which has more events than a watcher's channel holds.
 func (r *round) deleteInBulk(rng *rand.Rand) {
 	const transactions = 2
@@ -135,9 +72,12 @@ func (r *round) replaceStorage(rng *rand.Rand) {
 	if rng.IntN(2) == 0 {
 		old.stop()
 	}
-	next := &process{Store: old.cacher.Start(old.Resource), name: old.name, cacher: old.cacher}
+	next := &process{Store: old.cacher.Start(old.Resource), name: old.name, cacher: old.cacher, backfills: old.backfills}
 	replica.process.Store(next)
 	old.stop()
+	if next.backfills {
+		return // Its owner has vouched for what values mean.
+	}
 
 	var stream testenv.Stream
 	testenv.Eventually(r.t, func() (err error) {

@@ -37,7 +37,7 @@ import (
 func TestRobustnessOverHTTP(t *testing.T) {
 	t.Parallel()
 	s, exercised := startSystem(t, modest, roomy), tally{}
-	cache := s.replicas[0].serveOverHTTP(t)
+	cache, _ := s.replicas[0].serveOverHTTP(t)
 	s.runRound(max(*seedFlag, 1), exercised)
 	exercised.expectEnough(t, s)
 
@@ -49,7 +49,7 @@ func TestRobustnessOverHTTP(t *testing.T) {
 }
 
 // serveOverHTTP replaces the replica's process for good.
-func (r *replica) serveOverHTTP(t *testing.T) *cacher.Cacher {
+func (r *replica) serveOverHTTP(t *testing.T) (*cacher.Cacher, *httptest.Server) {
 	old := r.process.Load()
 	old.Destroy()
 	scheme := httpScheme()
@@ -84,7 +84,7 @@ func (r *replica) serveOverHTTP(t *testing.T) *cacher.Cacher {
 	overHTTP.Interface = newHTTPStore(t, store.Interface, server, codecs)
 	r.pinned = true
 	r.process.Store(&process{Store: &overHTTP, name: r.name + " over HTTP", cacher: replica})
-	return cache
+	return cache, server
 }
 
 func httpScheme() *runtime.Scheme {

@@ -23,6 +23,8 @@ import (
 const (
 	etcdPrefix     = "/registry"
 	resourcePrefix = "/pods/"
+	// upgradedResource is written by a fault, and is no concern of the checkers.
+	upgradedResource = "upgraded"
 	// directKey is part of every write that the test makes past the replicas. Its value is the
 	// time at which that write was sent.
 	directKey = "direct"
@@ -94,7 +96,7 @@ func (l ledger) extend(seenAt int64, puts ...put) (ledger, error) {
 			r.sentAt, err = strconv.ParseInt(string(p.value), 10, 64)
 		case strings.HasPrefix(p.key, etcdPrefix+resourcePrefix):
 			err = r.apply(strings.TrimPrefix(p.key, etcdPrefix), p.value)
-		case p.key != testenv.CompactKey:
+		case p.key != testenv.CompactKey && !strings.HasPrefix(p.key, etcdPrefix+"/"+upgradedResource+"/"):
 			r.strayKeys = append(r.strayKeys, p.key)
 		}
 		if err != nil {

@@ -13,6 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apiserver/pkg/storage/value"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
 	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
@@ -52,9 +53,10 @@ func (p profile) apply(s *settings.Settings) {
 // process is a replica from one start to the next.
 type process struct {
 	*testenv.Store
-	name     string
-	cacher   *crowsnest.Replica // nil for stock
-	stopping atomic.Bool
+	name      string
+	cacher    *crowsnest.Replica // nil for stock
+	backfills bool
+	stopping  atomic.Bool
 }
 
 func (p *process) stop() {
@@ -73,9 +75,9 @@ type replica struct {
 }
 
 // restart does not wait for a Crowsnest replica's fill, so that requests meet it unready.
-func (r *replica) restart(t *testing.T) { r.restartWith(t, nil) }
+func (r *replica) restart(t *testing.T) { r.restartWith(t, nil, false) }
 
-func (r *replica) restartWith(t *testing.T, transformer value.Transformer) {
+func (r *replica) restartWith(t *testing.T, transformer value.Transformer, backfill bool) {
 	if old := r.process.Load(); old != nil {
 		old.stop()
 	}
@@ -85,11 +87,15 @@ func (r *replica) restartWith(t *testing.T, transformer value.Transformer) {
 	}
 	pods := testenv.Pods(testenv.TransportTo(endpoints...))
 	pods.Config.Transformer = transformer
-	next := &process{name: r.name}
+	next := &process{name: r.name, backfills: backfill}
 	if r.profile.stock {
 		next.Store = testenv.OpenStock(t, pods)
 	} else {
-		next.cacher = crowsnest.NewReplica(t, r.profile.apply)
+		options := []cacher.Option{r.profile.apply}
+		if backfill {
+			options = append(options, crowsnest.Backfill)
+		}
+		next.cacher = crowsnest.NewReplica(t, options...)
 		next.Store = next.cacher.Start(pods)
 	}
 	r.process.Store(next)

@@ -55,10 +55,15 @@ type Informer struct {
 
 // StartInformer runs an informer, on the namespace and selectors of scope, until the test ends.
 func (s *Server) StartInformer(t testing.TB, scope Query) *Informer {
+	return s.StartInformerUntil(t.Context(), t, scope)
+}
+
+// StartInformerUntil is StartInformer until the end of a context that is derived from the test's.
+func (s *Server) StartInformerUntil(ctx context.Context, t testing.TB, scope Query) *Informer {
 	i := &Informer{server: s, scope: scope}
 	i.SharedInformer = cache.NewSharedInformer(&cache.ListWatch{ListWithContextFunc: i.list, WatchFuncWithContext: i.watch}, NewPod(), 0)
 	var running sync.WaitGroup
-	running.Go(func() { i.RunWithContext(t.Context()) })
+	running.Go(func() { i.RunWithContext(ctx) })
 	t.Cleanup(func() {
 		running.Wait()
 		i.relays.Wait()

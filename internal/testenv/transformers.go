@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage/value"
 	aestransformer "k8s.io/apiserver/pkg/storage/value/encrypt/aes"
 
@@ -100,6 +101,35 @@ func (c *Codec) Decode(data []byte, defaults *schema.GroupVersionKind, into runt
 	c.Decodes.Add(1)
 	if c.Failing.Load() {
 		return nil, nil, ErrWebhookDown
+	}
+	return c.Codec.Decode(data, defaults, into)
+}
+
+// DefaultHostname is what Defaulting gives a Pod that has none.
+const DefaultHostname = "default"
+
+// Defaulting is a codec that has gained a default.
+type Defaulting struct{ runtime.Codec }
+
+// Decode implements runtime.Decoder.
+func (d Defaulting) Decode(data []byte, defaults *schema.GroupVersionKind, into runtime.Object) (runtime.Object, *schema.GroupVersionKind, error) {
+	obj, kind, err := d.Codec.Decode(data, defaults, into)
+	if pod, ok := obj.(*example.Pod); ok && pod.Spec.Hostname == "" {
+		pod.Spec.Hostname = DefaultHostname
+	}
+	return obj, kind, err
+}
+
+// HookedCodec calls a function before each decode, and fails if that does.
+type HookedCodec struct {
+	runtime.Codec
+	Before func() error
+}
+
+// Decode implements runtime.Decoder.
+func (c HookedCodec) Decode(data []byte, defaults *schema.GroupVersionKind, into runtime.Object) (runtime.Object, *schema.GroupVersionKind, error) {
+	if err := c.Before(); err != nil {
+		return nil, nil, err
 	}
 	return c.Codec.Decode(data, defaults, into)
 }

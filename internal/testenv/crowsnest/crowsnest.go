@@ -17,6 +17,9 @@ import (
 	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
+// Backfill is the option of an owner whose rollout changes no defaulting or conversion.
+var Backfill = cacher.WithBackfillRevisions(65_536)
+
 // Replica is the storage of one API server: stores that share connections and a memory budget.
 type Replica struct {
 	*cacher.Cacher

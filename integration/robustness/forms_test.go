@@ -1,0 +1,117 @@
+package robustness
+
+import (
+	"bytes"
+	"context"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"regexp"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/apis/example"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/testenv"
+)
+
+// listForms are a query and an Accept header each. Go's client also asks for gzip.
+func listForms() (forms [][2]string) {
+	for _, mediaType := range []string{runtime.ContentTypeJSON, runtime.ContentTypeYAML, runtime.ContentTypeProtobuf} {
+		forms = append(forms, [2]string{"", mediaType})
+		for _, version := range []string{"v1", "v1beta1"} {
+			forms = append(forms, [2]string{"", mediaType + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=" + version})
+		}
+	}
+	return append(forms, [2]string{"&pretty=true", runtime.ContentTypeJSON}, [2]string{"&includeObject=Object", "application/json;as=Table;g=meta.k8s.io;v=v1"})
+}
+
+// Workloads come and go beside lists in every form, and each leaves a survivor. So the budget takes back
+// history, decoded objects and shared bytes, and the survivors are repacked, while lists are using them.
+func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
+	t.Parallel()
+	const workloads, replicas, size = 16, 30, 10_000
+	s := startSystem(t, profile{historyEvents: 16, memoryBudget: 512 << 10}, roomy)
+	s.replicas[1].process.Load().stop()
+	cache, server := s.replicas[0].serveOverHTTP(t)
+
+	// A Pod has its number wherever a form has its name, and a list must have the Pods of its revision.
+	numbers := regexp.MustCompile(`pod-\d+-\d+\.`)
+	list := func(ctx context.Context, form [2]string) error {
+		truth := s.witness.read().last()
+		url := fmt.Sprintf("%s/apis/%s/v1/pods?resourceVersionMatch=Exact&resourceVersion=%d%s", server.URL, example.GroupName, truth.number, form[0])
+		req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+		expect.NoError(t, err)
+		req.Header.Set("Accept", form[1])
+		response, err := server.Client().Do(req)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = response.Body.Close() }()
+		body, err := io.ReadAll(response.Body)
+		if response.StatusCode == http.StatusTooManyRequests {
+			return nil
+		}
+		got := map[string]bool{}
+		for _, name := range numbers.FindAll(body, -1) {
+			got[resourcePrefix+"a/"+string(name)] = true
+		}
+		for key := range truth.state.Items {
+			if !got[key] || len(got) != len(truth.state.Items) || err != nil {
+				return fmt.Errorf("%q at %d: status %d with %d Pods (%v), want %d with %s", form, truth.number, response.StatusCode, len(got), err, len(truth.state.Items), key)
+			}
+		}
+		if whole := !strings.Contains(form[1], "Partial"); whole && bytes.Count(body, []byte(strings.Repeat("_", size))) != len(got) {
+			return fmt.Errorf("%q at %d lacks the content of some Pod", form, truth.number)
+		}
+		return nil
+	}
+	var lists atomic.Int64
+	for _, form := range listForms() {
+		defer testenv.Repeat(t, 200*time.Millisecond, func(ctx context.Context) error {
+			lists.Add(1)
+			return list(ctx, form)
+		})()
+	}
+
+	create := func(workload, n int, text string) (keys []string) {
+		for i := range n {
+			pod := testenv.Pod(fmt.Sprintf("a/pod-%d-%d.", workload, i))
+			// A base holds the underscores as they are, but by themselves they are next to nothing.
+			pod.Status.Message = text + strings.Repeat("_", size)
+			keys = append(keys, etcdKey(testenv.ID(pod)))
+			s.mustWriteDirectly(clientv3.OpPut(keys[i], runtime.EncodeOrDie(testenv.ProtobufCodec, pod)))
+		}
+		return keys
+	}
+	// These make each list large enough to hold its objects until it has been sent.
+	create(workloads, 64, "")
+	for workload := range workloads {
+		for _, key := range create(workload, replicas, noise(workload))[:replicas-1] {
+			s.mustWriteDirectly(clientv3.OpDelete(key))
+		}
+	}
+	// History lets go of the deletions.
+	create(workloads, 64, "")
+	testenv.Eventually(t, func() error {
+		if held := cache.Status().Memory.Entries; held > workloads*size*3/4 || lists.Load() < int64(10*len(listForms())) {
+			return fmt.Errorf("after %d lists, the survivors still hold %d bytes", lists.Load(), held)
+		}
+		return nil
+	})
+	expect.Equal(t, "sharing stopped", cache.Status().Resources[0].SharingStopped, false)
+}
+
+// noise is the same for the Pods of one workload, and unlike any other's.
+func noise(workload int) string {
+	text := make([]byte, 1000)
+	_, _ = rand.NewChaCha8([32]byte{byte(workload)}).Read(text) // never fails
+	return hex.EncodeToString(text)
+}

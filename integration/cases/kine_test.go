@@ -41,7 +41,7 @@ func TestKineResumesFromBeforeTheFill(t *testing.T) {
 				})()
 			}
 
-			r := s.open(patient)
+			r := s.open(patient, crowsnest.Backfill)
 			stream := r.MustWatch(t, testenv.From(seen))
 			if testenv.OnOldKine(t) {
 				stream.ExpectError(t, http.StatusGone)

@@ -139,8 +139,8 @@ func TestOwnSeries(t *testing.T) {
 	etcd.WriteElsewhere(1)
 	const budget = 64 << 20
 	s := startPods(t, wrapOnly, proxy.Transport(), func(s *podSetup) {
-		s.cache = []cacher.Option{cacher.WithMemoryBudget(budget), cacher.WithMaxWatchers(3), func(s *settings.Settings) {
-			s.FormIdle = time.Hour
+		s.cache = []cacher.Option{cacher.WithMemoryBudget(budget), cacher.WithMaxWatchers(3), cacher.WithBackfillRevisions(1000), func(s *settings.Settings) {
+			s.FormIdle, s.DecodePatience = time.Hour, 0
 		}}
 	}).filled(t)
 	await := func(pattern, want string, ok func(float64) bool, meanwhile ...func()) {

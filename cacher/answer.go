@@ -54,6 +54,8 @@ func (s *store) answer(ctx context.Context, key string, r read, fromCache, fromE
 		return s.retryLater(m)
 	case toEtcdIfRoom:
 		return s.fallBack(ctx, 0, func() error { return fromEtcd(ctx, session) })
+	case toEtcdIfRoomSoon:
+		return s.fallBack(ctx, s.cacher.settings.FreshnessTimeout, func() error { return fromEtcd(ctx, session) })
 	case toEtcdInTurn:
 		return s.fallBack(ctx, s.cacher.settings.EtcdTimeout, func() error { return fromEtcd(ctx, session) })
 	default:

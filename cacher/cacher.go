@@ -81,6 +81,8 @@ type Cacher struct {
 	refusals     *clients.RefusalLog
 	fallbacks    fallbacks
 	wasReady     atomic.Bool
+	// requestTimeout is the server's, in nanoseconds, once it has built its handler chain.
+	requestTimeout atomic.Int64
 
 	mu        sync.Mutex // guards resources
 	resources []*Resource

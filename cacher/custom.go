@@ -17,8 +17,11 @@ import (
 //     that have bookmarks, as an informer's does. The API server's own tests demand that the others
 //     close without an error.
 
-// customBookmarkDelay outlasts a replaced storage, which the server keeps for up to twice its request timeout.
-const customBookmarkDelay = 2*time.Minute + 10*time.Second
+// customBookmarkDelay outlasts a replaced storage, which the server keeps for up to twice its request
+// timeout. Without Install that is taken to be upstream's default of a minute.
+func (c *Cacher) customBookmarkDelay() time.Duration {
+	return 2*max(time.Minute, time.Duration(c.requestTimeout.Load())) + 10*time.Second
+}
 
 func isCustom(example runtime.Object) bool {
 	_, custom := example.(runtime.Unstructured)

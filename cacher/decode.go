@@ -26,8 +26,8 @@ const (
 
 	// probes is how many failed records are tried at a time, which spares a KMS or webhook that is down.
 	probes = 4
-	// lastingFault is how long after the last unreadable value, if the cache still has any, no further
-	// failure is waited out. Otherwise a long outage would hold up the events of all, again and again.
+	// lastingFault is how long after the last unreadable value no further failure is waited out, unless
+	// a value heals. Otherwise a long outage, or one client's writes, would hold up all events again and again.
 	lastingFault = 30 * time.Second
 	// hangingAfter is how long no decode may return before the decoder says that it is stuck.
 	hangingAfter = 500 * time.Millisecond
@@ -62,6 +62,9 @@ func (d *decoder) stuck() error {
 	return nil
 }
 
+// renewPatience is for when a fault has passed, so that the next is waited out again.
+func (d *decoder) renewPatience() { d.gaveUpAt.Store(nil) }
+
 // entries returns an entry for each record, and nil for a deletion. A failure is retried, and
 // in the end gives an unreadable entry. So the only error is the end of ctx.
 func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
@@ -76,7 +79,7 @@ func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watch
 		return entries, err
 	}
 	patience := d.patience
-	if at := d.gaveUpAt.Load(); at != nil && time.Since(*at) < lastingFault && len(unreadable(d.cache, "", 1)) > 0 {
+	if at := d.gaveUpAt.Load(); at != nil && time.Since(*at) < lastingFault {
 		patience = 0
 	}
 	d.retrying.Store(entries[failed[0]])

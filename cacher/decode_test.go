@@ -77,8 +77,24 @@ func TestUndecodableWritesDelayOthersOnlyOnce(t *testing.T) {
 		time.Sleep(lastingFault)
 		expect.AtMost(t, "patience, later", d.patience, waited())
 
-		newHealer(r.ctx, r.cache, &decoder{cache: r.cache, decode: decodeThing}).round("")
+		newHealer(r.ctx, r.cache, &decoder{cache: r.cache, decode: decodeThing}, d.renewPatience).round("")
 		expect.AtMost(t, "patience, once all has healed", d.patience, waited())
+	})
+}
+
+// Each is gone from the cache by the time that the next comes.
+func TestUndecodableWritesThatAreDeletedAgainDelayOthersOnlyOnce(t *testing.T) {
+	withRig(t, "garbage", 1, nil, func(t *testing.T, r rig) {
+		d, _ := faultyDecoder(r, func(etcd3.Record) bool { return true })
+		started := time.Now()
+		for _, created := range things(100, 2) {
+			created.Revision *= 2
+			records := []etcd3.Record{created, {Key: created.Key, Revision: created.Revision + 1, Deleted: true}}
+			entries, err := d.entries(r.ctx, records)
+			expect.NoError(t, err)
+			expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[1].Revision))
+		}
+		expect.AtMost(t, "the delay", time.Since(started), d.patience+time.Second)
 	})
 }
 
@@ -108,7 +124,7 @@ func TestRequestsShareTheirRetries(t *testing.T) {
 		expect.NoError(t, err)
 		expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
 		ctx, stop := context.WithCancel(r.ctx)
-		h := newHealer(ctx, r.cache, d)
+		h := newHealer(ctx, r.cache, d, d.renewPatience)
 		defer h.wait()
 		defer stop()
 
@@ -136,7 +152,7 @@ func TestHealingGetsPastValuesThatStayBroken(t *testing.T) {
 		expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
 
 		ctx, stop := context.WithCancel(r.ctx)
-		h := newHealer(ctx, r.cache, d)
+		h := newHealer(ctx, r.cache, d, d.renewPatience)
 		defer h.wait()
 		defer stop()
 		h.notice(entries)

@@ -32,8 +32,9 @@ type healer struct {
 	// retryingSince is when the attempt for requests that is under way began.
 	retryingSince atomic.Pointer[time.Time]
 
-	cache   *watchcache.Cache
-	decoder *decoder
+	cache    *watchcache.Cache
+	decoder  *decoder
+	onHealed func()
 }
 
 type retryRequest struct {
@@ -42,8 +43,8 @@ type retryRequest struct {
 	tried    chan struct{}
 }
 
-func newHealer(ctx context.Context, cache *watchcache.Cache, decoder *decoder) *healer {
-	h := &healer{cache: cache, decoder: decoder}
+func newHealer(ctx context.Context, cache *watchcache.Cache, decoder *decoder, onHealed func()) *healer {
+	h := &healer{cache: cache, decoder: decoder, onHealed: onHealed}
 	h.ctx, h.step = ctx, h.heal
 	h.retries.ctx, h.retries.step = ctx, h.serveRetries
 	return h
@@ -151,6 +152,7 @@ func (h *healer) try(batch []*watchcache.Entry) int {
 	}
 	healed := slices.DeleteFunc(entries, func(e *watchcache.Entry) bool { return !readable(e) })
 	for _, e := range healed {
+		h.onHealed()
 		h.cache.Heal(e)
 	}
 	return len(healed)

@@ -46,6 +46,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	config.ReadyzChecks = append(slices.Clip(config.ReadyzChecks), c.ReadyzCheck())
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
+		c.requestTimeout.Store(int64(config.RequestTimeout))
 		if c.settings.SharedBytes {
 			api = share.Filter(api, c.installation)
 		}

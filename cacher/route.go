@@ -116,6 +116,8 @@ const (
 	// toEtcdInTurn is the same, but waits for room. It is for what stock would answer: a consistent
 	// list, and any read while the caches are being confirmed after an election.
 	toEtcdInTurn
+	// toEtcdIfRoomSoon waits only as long as a read waits for the cache. The scans ahead may hang in a webhook.
+	toEtcdIfRoomSoon
 	// toWait is for a read that is too costly for etcd. It gets 429 unless the fill ends soon.
 	toWait
 	// toRetry is a 429, after which a watch can still resume where a 410 would make it list.
@@ -137,7 +139,9 @@ func route(r read, m miss) destination {
 		return toRetry
 	case r.shape == singleKey:
 		return toEtcd
-	case m == missUnconfirmed, consistent && (m == missLagging || m == missDecoding):
+	case m == missDecoding:
+		return toEtcdIfRoomSoon
+	case m == missUnconfirmed, consistent && m == missLagging:
 		return toEtcdInTurn
 	case m == missLagging, m == missInDoubt:
 		return toEtcdIfRoom

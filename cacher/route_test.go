@@ -55,7 +55,7 @@ func TestWhereAReadGoesAfterAMiss(t *testing.T) {
 		"lagging list":                  {list, missLagging, toEtcdInTurn},
 		"lagging list at a revision":    {since, missLagging, toEtcdIfRoom},
 		"get behind a webhook":          {get, missDecoding, toEtcd},
-		"list behind a webhook":         {list, missDecoding, toEtcdInTurn},
+		"list behind a webhook":         {list, missDecoding, toEtcdIfRoomSoon},
 		"the same at a revision":        {since, missDecoding, toRetry},
 		"watch of one behind a webhook": {watchOne, missDecoding, toRetry},
 		"lagging watch of one":          {watchOne, missLagging, toEtcd},

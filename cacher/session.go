@@ -56,7 +56,7 @@ func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config
 	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: tuning.DecodePatience}
 	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: min(tuning.DecodePatience, pause.PassingFault)}
 	s.fresh.stuck = s.decoder.stuck
-	s.healer = newHealer(s.ctx, s.cache, s.sideDecoder)
+	s.healer = newHealer(s.ctx, s.cache, s.sideDecoder, s.decoder.renewPatience)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.revision, s.feed.Current)
 	s.auditor = &auditor{cache: s.cache, limit: etcd.Upkeep().Scan, outage: s.feed.Outage, metrics: metrics,
 		keys: func(ctx context.Context, revision int64, pageKeys func(string) int64, visit func([]etcd3.Record) error) error {

@@ -93,7 +93,7 @@ func startStore(c *Cacher, r *Resource, etcd *etcd3.Store, config *storagebacken
 		},
 	}
 	if s.custom {
-		s.cacheConfig.BookmarkDelay = customBookmarkDelay
+		s.cacheConfig.BookmarkDelay = c.customBookmarkDelay()
 	}
 	c.markReplaced(r.name)
 	s.shared = c.installation.resource(r.New(), s.metrics)

@@ -3,6 +3,7 @@ package cacher
 import (
 	"context"
 	"fmt"
+	"strconv"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -115,7 +116,7 @@ func (s *store) watch(ctx context.Context, key string, opts storage.ListOptions,
 			err = s.recheck(ctx, session, request.Selector, "")
 		}
 		if err == nil && digests != nil && digests.Revision != 0 {
-			err = session.vouch(ctx, digests.Revision, digests.Expected)
+			err = s.vouch(ctx, session, digests.Revision, digests.Expected)
 		}
 		return err
 	}
@@ -147,12 +148,14 @@ func (s *store) scanInitial(ctx context.Context, session *session, r read, scan 
 	})
 }
 
-// vouch returns 410 unless the cache can show that the resource had the digest at the revision.
-func (s *session) vouch(ctx context.Context, revision int64, digest uint64) error {
-	// Whatever keeps the cache from reaching the revision leaves the digest unknown.
-	_, _ = s.fresh.reach(ctx, revision, false)
-	if actual, known := s.cache.DigestAt(revision); !known || actual != digest {
+// vouch returns 410 unless the resource had the digest at the revision, or 429 while the cache cannot tell.
+func (s *store) vouch(ctx context.Context, session *session, revision int64, digest uint64) error {
+	_, err := session.fresh.snapshot(ctx, read{consistency: notOlderThan, revision: revision, version: strconv.FormatInt(revision, 10)})
+	if m, missed := err.(miss); missed {
+		return s.retryLater(m)
+	}
+	if actual, known := session.cache.DigestAt(revision); err == nil && (!known || actual != digest) {
 		return apierrors.NewResourceExpired(fmt.Sprintf("revision %d is not in the cache's history, or belongs to another", revision))
 	}
-	return nil
+	return err
 }

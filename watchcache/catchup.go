@@ -109,12 +109,22 @@ func (w *Watcher) replayChunk(ctx context.Context, until int64) error {
 	from := w.position.Load()
 	to := min(until, from+catchUpChunk)
 	events, ok := w.dispatcher.history.read(make([]*event, 0, to-from), from, to)
+	// A send may wait until history has dropped the chunk, and only the watcher's own events are then charged.
 	for i, ev := range events {
-		if ctx.Err() != nil {
+		if w.selective && !w.mayWant(ev) {
+			if events[i] = nil; ev.revision > w.after {
+				w.dispatcher.countFiltered(ev, w.selector, 1)
+			}
+		}
+	}
+	for i, ev := range events {
+		if events[i] = nil; ctx.Err() != nil {
 			break
 		}
-		if err := w.replay(ctx, ev, from+int64(i)); err != nil {
-			return err
+		if ev != nil {
+			if err := w.replay(ctx, ev, from+int64(i)); err != nil {
+				return err
+			}
 		}
 		w.position.Add(1)
 	}

@@ -10,12 +10,13 @@ import (
 	"time"
 
 	"github.com/crowsnest/crowsnest/internal/ledger"
+	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/ringbuffer"
 )
 
 const (
-	// maxRetaining bounds the watchers that each dropped event is matched against.
-	maxRetaining = 4096
+	// maxRetaining bounds the watchers that each dropped event is matched against. One user gets a share.
+	maxRetaining = 1024
 	// retainedSlot is what an event costs in one queue, with room for growth.
 	retainedSlot = 32
 )
@@ -35,6 +36,7 @@ type retention struct {
 
 	mu      sync.Mutex // guards the fields below; taken before dispatcher.mu and history.mu
 	queues  map[*Watcher]*retainedQueue
+	places  *quota.Quota // one for each queue
 	charges map[*event]charge
 	closed  bool
 }
@@ -57,6 +59,7 @@ type charge struct{ queues, bytes int64 }
 
 func newRetention(d *dispatcher, books *ledger.Ledger) *retention {
 	r := &retention{dispatcher: d, queues: map[*Watcher]*retainedQueue{}, charges: map[*event]charge{}}
+	r.places = quota.New(maxRetaining, d.config.Resource.String(), "queues")
 	r.account = books.Open(r.giveWay)
 	r.rearmost.Store(math.MaxInt64)
 	return r
@@ -95,18 +98,17 @@ func (r *retention) openQueues(dropped []*event, first, end int64) {
 		case !w.selective:
 		case position >= end:
 			rearmost = min(rearmost, position)
-		case position >= first && r.queues[w] == nil && len(r.queues) < maxRetaining:
+		case position >= first && r.queues[w] == nil && len(r.queues) < maxRetaining && r.places.Take(w.client) == nil:
 			r.queues[w] = &retainedQueue{position: position, since: dropped[position-first].time}
 		}
 	}
 	r.rearmost.Store(rearmost)
 }
 
-// mayWant evaluates no selector that dispatch would not.
+// mayWant is true of every event that the watcher would be sent, or that would end it.
 func (w *Watcher) mayWant(ev *event) bool {
 	s := w.selector
-	return ev.revision > w.after && s.covers(ev.key()) &&
-		(s.weight > maxSharedWeight || ev.unreadable() || s.matches(ev.before) || s.matches(ev.after))
+	return ev.revision > w.after && s.covers(ev.key()) && (ev.unreadable() || s.mayMatch(ev.before) || s.mayMatch(ev.after))
 }
 
 func (r *retention) push(q *retainedQueue, ev retainedEvent) {
@@ -139,6 +141,7 @@ func (r *retention) trim(q *retainedQueue, position int64) {
 
 func (r *retention) remove(w *Watcher) {
 	r.trim(r.queues[w], math.MaxInt64)
+	r.places.Return(w.client)
 	if delete(r.queues, w); len(r.queues) == 0 {
 		r.charges = map[*event]charge{} // A map does not shrink.
 	}

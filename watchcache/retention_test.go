@@ -7,6 +7,9 @@ import (
 	"testing/synctest"
 	"time"
 	"weak"
+
+	"k8s.io/apiserver/pkg/authentication/user"
+	"k8s.io/apiserver/pkg/endpoints/request"
 )
 
 // flood rewrites things in another namespace, several times the budget of these tests.
@@ -32,6 +35,7 @@ func TestANeighboursWritesEndNoWatch(t *testing.T) {
 		"starting by label": {key: prefix, label: "n!=noisy", initial: true, before: 3},
 		"lagging":           {key: prefix + "ns/", before: own},
 		"self-served":       {key: prefix + "ns/", label: absent("x", maxSharedWeight+1), before: own},
+		"heavy selector":    {key: prefix, label: "mine=1," + absent("x", maxSharedWeight), before: own},
 		"live and paused":   {key: prefix + "ns/", before: 3, size: 64 << 10},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -45,7 +49,7 @@ func TestANeighboursWritesEndNoWatch(t *testing.T) {
 				}
 				write := func() {
 					o := noisy("ns/0000", c.size)
-					o.Labels = nil
+					o.Labels = map[string]string{"mine": "1"}
 					f.put(o)
 				}
 				for range c.before {
@@ -68,6 +72,54 @@ func TestANeighboursWritesEndNoWatch(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAWatcherThatWaitsForItsClientHoldsNoneOfANeighboursEvents(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const own = 2 * narrowBuffer
+		f := start(t, withBudget(2<<20), 0)
+		for range own {
+			f.put(newThing("ns/a", "mine=1"))
+		}
+		versions := f.rewrite(8, 128<<10, func() {})
+		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "mine=1"), After: 1})
+		f.flood(1)
+		if got := alive(versions[:len(versions)-1]); got > 0 {
+			t.Errorf("%d of the neighbour's versions are alive", got)
+		}
+		if got := drain(w); len(got) != own {
+			t.Errorf("%d events, ending in %.80q; want %d", len(got), lastOf(got, 2), own)
+		}
+	})
+}
+
+func TestOneUserCannotTakeAllQueues(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(2<<20), 2*narrowBuffer)
+		watchAs := func(name string) *Watcher {
+			ctx := request.WithUser(t.Context(), &user.DefaultInfo{Name: name})
+			w, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, "mine=1"), After: f.Snapshot().revision})
+			if err != nil {
+				t.Fatal(err)
+			}
+			return w
+		}
+		stall := func() {
+			for range 2 * narrowBuffer {
+				f.put(newThing("ns/a", "mine=1"))
+			}
+			f.flood(1)
+		}
+		for range maxRetaining {
+			watchAs("greedy")
+		}
+		stall()
+		modest := watchAs("modest")
+		stall()
+		if got := drain(modest); len(got) != 2*narrowBuffer {
+			t.Errorf("%d events, ending in %.80q", len(got), lastOf(got, 2))
+		}
+	})
 }
 
 func TestTheWatcherThatRetainsMostGivesWay(t *testing.T) {
@@ -93,8 +145,8 @@ func TestRetainedEventsAreThoseOfAPromptWatcher(t *testing.T) {
 			rng, config := rand.New(rand.NewPCG(seed, 0)), testConfig()
 			config.HistoryMaxEvents = 200
 			f := start(t, config, 0)
-			request := WatchRequest{Selector: selectorOf(t, prefix+"ns0/", "a=1"), After: 1}
-			prompt, slow := f.watch(request), f.watch(request)
+			own := WatchRequest{Selector: selectorOf(t, prefix+"ns0/", "a=1"), After: 1}
+			prompt, slow := f.watch(own), f.watch(own)
 			var want, got []string
 			for range 600 {
 				var things []*thing

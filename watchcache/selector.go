@@ -148,6 +148,14 @@ func (s *Selector) matches(e *Entry) bool {
 	return matches && err == nil
 }
 
+// mayMatch is matches at no more cost than dispatch would bear. Of a heavy selector it tests a few terms.
+func (s *Selector) mayMatch(e *Entry) bool {
+	if s.weight <= maxSharedWeight {
+		return s.matches(e)
+	}
+	return e != nil && !slices.ContainsFunc(s.terms[:min(len(s.terms), maxSharedWeight)], func(t term) bool { return !t.holdsFor(e) })
+}
+
 func (s *Selector) matchesAnyShard(e *Entry) bool {
 	return e != nil && e.unreadable == nil && s.covers(e.key) &&
 		(s.field == nil || s.field.Matches((*entryFields)(e))) &&

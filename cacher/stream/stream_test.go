@@ -194,6 +194,25 @@ func TestAnIDFromAnotherHistoryStartsAfresh(t *testing.T) {
 	})
 }
 
+func TestAReplicaThatLagsBehindAnIDResumesItLater(t *testing.T) {
+	f := newFixture(t)
+	proxy := testenv.StartProxy(t, f.etcd.Members[0])
+	lagging := newReplica(t, f.etcd, proxy.Endpoint(), func(s *settings.Settings) { s.FreshnessTimeout = 0 })
+	release := proxy.HoldWatches()
+	f.pods.MustCreate(t, testenv.Pod("ns/a"))
+	id := lastID(f.serve(t, stream.Config{}).open(t, "", podsPath).expect(t, "0 ADDED a", "0 SYNCED"))
+
+	c := lagging.serve(t, stream.Config{}).open(t, id, podsPath)
+	e := c.expect(t, "0 ERROR")[0]
+	f.pods.MustCreate(t, testenv.Pod("ns/b"))
+	for release(); e.Type == "ERROR"; {
+		e = c.next(t)
+	}
+	if e.Type != "ADDED" || !strings.Contains(string(e.Object), `"name":"b"`) {
+		t.Errorf("got %+v", e)
+	}
+}
+
 func TestARestoreResetsAnOpenStream(t *testing.T) {
 	f := newFixture(t)
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))

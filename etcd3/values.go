@@ -119,7 +119,7 @@ func readInto(ctx context.Context, out runtime.Object, read func(out runtime.Obj
 	}
 	own := out.DeepCopyObject()
 	filled, err := pause.Abandon(ctx, func() (runtime.Object, error) { return own, read(own) })
-	if err == nil {
+	if filled != nil {
 		reflect.ValueOf(out).Elem().Set(reflect.ValueOf(filled).Elem())
 	}
 	return err

@@ -95,7 +95,9 @@ func TestAWatcherThatWaitsForItsClientHoldsNoneOfANeighboursEvents(t *testing.T)
 
 func TestOneUserCannotTakeAllQueues(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := start(t, withBudget(2<<20), 2*narrowBuffer)
+		config := withBudget(2 << 20)
+		config.MaxWatchers = 2 * maxRetaining
+		f := start(t, config, 2*narrowBuffer)
 		watchAs := func(name string) *Watcher {
 			ctx := request.WithUser(t.Context(), &user.DefaultInfo{Name: name})
 			w, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, "mine=1"), After: f.Snapshot().revision})

@@ -253,18 +253,19 @@ func TestFallbackTurnsLagIntoAnOutage(t *testing.T) {
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 100, 0))
 	want := s.state()
 
-	// etcd is slow as well: the scans that get through stay open until the rest have been refused.
+	// etcd is slow as well. Stock answers consistent lists, so they wait their turn.
 	releaseScans := s.proxy.HoldScans()
-	var refused, served atomic.Int32
+	var served atomic.Int32
 	var listing sync.WaitGroup
 	defer listing.Wait()
 	defer releaseScans()
 	for range lists {
 		listing.Go(func() {
 			list, err := r.ListPods(t.Context(), testenv.Query{})
-			if _, retry := apierrors.SuggestsClientDelay(err); retry && apierrors.IsTooManyRequests(err) {
-				refused.Add(1)
-			} else if err := errors.Join(err, testenv.StateOf(list).Equal(want)); err != nil {
+			if err == nil {
+				err = testenv.StateOf(list).Equal(want)
+			}
+			if err != nil {
 				t.Error(err)
 			} else {
 				served.Add(1)
@@ -272,15 +273,20 @@ func TestFallbackTurnsLagIntoAnOutage(t *testing.T) {
 		})
 	}
 	testenv.Eventually(t, func() error {
-		if n, scans := refused.Load(), s.proxy.Counts().ActiveScans; n < lists-gate || scans < gate {
-			return fmt.Errorf("%d lists were refused and %d are in etcd", n, scans)
+		if scans := s.proxy.Counts().ActiveScans; scans < gate {
+			return fmt.Errorf("%d lists are in etcd", scans)
 		}
 		return nil
 	})
+	// Stock fails a list at a revision that its cache has not reached.
+	_, err := r.ListPods(t.Context(), testenv.Query{RV: testenv.RV(s.etcd.Revision())})
+	if _, retry := apierrors.SuggestsClientDelay(err); !retry || !apierrors.IsTooManyRequests(err) {
+		t.Errorf("a list at a revision got %v, want 429", err)
+	}
 	expect.Equal(t, "state", r.status().State, cacher.StateLagging)
 	releaseScans()
 	listing.Wait()
-	expect.Equal(t, "lists served", served.Load(), gate)
+	expect.Equal(t, "lists served", served.Load(), lists)
 	expect.Equal(t, "most scans at once", s.proxy.Counts().PeakScans, gate)
 
 	releaseWatches()

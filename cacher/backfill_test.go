@@ -65,3 +65,36 @@ func TestHowFarABackfillGoes(t *testing.T) {
 		})
 	}
 }
+
+func TestABackfillDecodesOnlyWhatTheBudgetHasRoomFor(t *testing.T) {
+	const filledAt = 100
+	for name, c := range map[string]struct{ incoming, floor int64 }{
+		"room":                    {floor: 1},
+		"feeds have taken it all": {incoming: 1 << 20, floor: filledAt},
+	} {
+		withRig(t, name, filledAt, nil, func(t *testing.T, r rig) {
+			r.cache.Incoming().Add(c.incoming)
+			defer r.cache.Incoming().Add(-c.incoming)
+			decoded := false
+			ctx, stop := context.WithCancel(r.ctx)
+			b := newBackfill(ctx, r.cache, pastSource{
+				read: func(_ context.Context, after, _, _ int64) ([]etcd3.Record, int64, error) {
+					records := things(1, filledAt)
+					records[0].Value = make([]byte, 1000)
+					return records, after, nil
+				},
+				limit: unlimited,
+				decode: func(_ context.Context, records []etcd3.Record) ([]*watchcache.Entry, error) {
+					decoded = true
+					return r.entries(records), nil
+				},
+			}, backfillLimits{revisions: filledAt, budget: 1 << 20, window: time.Minute}, r.metrics)
+			expect.NoError(t, b.reach(r.ctx, filledAt-1))
+			stop()
+			b.wait()
+			floor, _ := r.cache.HistoryFloor()
+			expect.Equal(t, "floor", floor, c.floor)
+			expect.Equal(t, "decoded", decoded, c.incoming == 0)
+		})
+	}
+}

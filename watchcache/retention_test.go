@@ -95,29 +95,29 @@ func TestAWatcherThatWaitsForItsClientHoldsNoneOfANeighboursEvents(t *testing.T)
 
 func TestOneUserCannotTakeAllQueues(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		config := withBudget(2 << 20)
-		config.MaxWatchers = 2 * maxRetaining
-		f := start(t, config, 2*narrowBuffer)
+		config := testConfig()
+		config.MaxWatchers, config.HistoryMaxEvents = 2*maxRetaining, 3*narrowBuffer
+		f := start(t, config, 0)
 		watchAs := func(name string) *Watcher {
 			ctx := request.WithUser(t.Context(), &user.DefaultInfo{Name: name})
-			w, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, "mine=1"), After: f.Snapshot().revision})
+			w, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, "owner="+name), After: f.Snapshot().revision})
 			if err != nil {
 				t.Fatal(err)
 			}
 			return w
 		}
-		stall := func() {
+		stall := func(name string) {
 			for range 2 * narrowBuffer {
-				f.put(newThing("ns/a", "mine=1"))
+				f.put(newThing("ns/"+name, "owner="+name))
 			}
 			f.flood(1)
 		}
 		for range maxRetaining {
 			watchAs("greedy")
 		}
-		stall()
+		stall("greedy")
 		modest := watchAs("modest")
-		stall()
+		stall("modest")
 		if got := drain(modest); len(got) != 2*narrowBuffer {
 			t.Errorf("%d events, ending in %.80q", len(got), lastOf(got, 2))
 		}

@@ -22,6 +22,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // leftOut lists, for each layer, the tests that stock's counterpart runs and ours does not.
@@ -51,7 +52,13 @@ func plain(run func(context.Context, *testing.T, storage.Interface)) upstreamTes
 // watchSemantics is test for the functions that expect a watch from "0" to see the last Create.
 func watchSemantics(run func(context.Context, *testing.T, storage.Interface)) upstreamTest {
 	u := plain(run)
-	u.setsGate, u.run = true, func(f *fixture) { run(f.ctx, f.t, visibleCreates{f.unprompted().open()}) }
+	u.setsGate, u.run = true, func(f *fixture) {
+		if testenv.OnKine() {
+			// They also watch from revision 1, which is before the fill, as a new kine is at 2.
+			f.tuned(crowsnest.Backfill)
+		}
+		run(f.ctx, f.t, visibleCreates{f.unprompted().open()})
+	}
 	return u
 }
 

@@ -40,6 +40,8 @@ type decoder struct {
 	cache  *watchcache.Cache
 	// patience is how long a failure is retried.
 	patience time.Duration
+	// holdsUpNoEvents exempts the decoder from lastingFault.
+	holdsUpNoEvents bool
 
 	// quick is set while decoding mostly computes rather than waits.
 	quick    atomic.Bool
@@ -88,7 +90,7 @@ func (d *decoder) entries(ctx context.Context, records []etcd3.Record) ([]*watch
 		failed = d.retry(ctx, records, entries, failed)
 		return len(failed) == 0
 	})
-	if !passed && ctx.Err() == nil {
+	if !passed && ctx.Err() == nil && !d.holdsUpNoEvents {
 		d.gaveUpAt.Store(new(time.Now()))
 	}
 	return entries, context.Cause(ctx)

@@ -82,6 +82,19 @@ func TestUndecodableWritesDelayOthersOnlyOnce(t *testing.T) {
 	})
 }
 
+func TestOneClientsUndecodableValueCostsTheNextNoPatience(t *testing.T) {
+	withRig(t, "side", 1, nil, func(t *testing.T, r rig) {
+		d, _ := faultyDecoder(r, func(etcd3.Record) bool { return true })
+		d.holdsUpNoEvents = true
+		for range 2 {
+			started := time.Now()
+			_, err := d.entries(r.ctx, things(1, 2))
+			expect.NoError(t, err)
+			expect.AtMost(t, "patience", d.patience, time.Since(started))
+		}
+	})
+}
+
 // Each is gone from the cache by the time that the next comes.
 func TestUndecodableWritesThatAreDeletedAgainDelayOthersOnlyOnce(t *testing.T) {
 	withRig(t, "garbage", 1, nil, func(t *testing.T, r rig) {

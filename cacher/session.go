@@ -54,7 +54,7 @@ func newSession(ctx context.Context, etcd *etcd3.Store, config watchcache.Config
 	s.reduced = newReducedModes(s, etcd, metrics)
 
 	s.decoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: tuning.DecodePatience}
-	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: min(tuning.DecodePatience, pause.PassingFault)}
+	s.sideDecoder = &decoder{decode: etcd.Decode, cache: s.cache, patience: min(tuning.DecodePatience, pause.PassingFault), holdsUpNoEvents: true}
 	s.fresh.stuck = s.decoder.stuck
 	s.healer = newHealer(s.ctx, s.cache, s.sideDecoder, s.decoder.renewPatience)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.revision, s.feed.Current)

@@ -150,12 +150,17 @@ func (s *store) scanInitial(ctx context.Context, session *session, r read, scan 
 
 // vouch returns 410 unless the resource had the digest at the revision, or 429 while the cache cannot tell.
 func (s *store) vouch(ctx context.Context, session *session, revision int64, digest uint64) error {
-	_, err := session.fresh.snapshot(ctx, read{consistency: notOlderThan, revision: revision, version: strconv.FormatInt(revision, 10)})
-	if m, missed := err.(miss); missed {
-		return s.retryLater(m)
+	// Without progress, the cache of a quiet resource might never get there.
+	if session.feed.HasProgress() {
+		_, err := session.fresh.snapshot(ctx, read{consistency: notOlderThan, revision: revision, version: strconv.FormatInt(revision, 10)})
+		if m, missed := err.(miss); missed {
+			return s.retryLater(m)
+		} else if err != nil {
+			return err
+		}
 	}
-	if actual, known := session.cache.DigestAt(revision); err == nil && (!known || actual != digest) {
+	if actual, known := session.cache.DigestAt(revision); !known || actual != digest {
 		return apierrors.NewResourceExpired(fmt.Sprintf("revision %d is not in the cache's history, or belongs to another", revision))
 	}
-	return err
+	return nil
 }

@@ -213,6 +213,18 @@ func TestAReplicaThatLagsBehindAnIDResumesItLater(t *testing.T) {
 	}
 }
 
+func TestAnIDThatAQuietCacheCannotReachStartsAfresh(t *testing.T) {
+	f := newFixture(t)
+	f.pods.MustCreate(t, testenv.Pod("ns/a"))
+	proxy := testenv.StartProxy(t, f.etcd.Members[0])
+	proxy.ReportVersion("3.5.12") // whose progress cannot be trusted
+	quiet := newReplica(t, f.etcd, proxy.Endpoint())
+	f.etcd.WriteElsewhere(3)
+	later := newReplica(t, f.etcd, f.etcd.Endpoints()[0])
+	id := lastID(later.serve(t, stream.Config{}).open(t, "", podsPath).expect(t, "0 ADDED a", "0 SYNCED"))
+	quiet.serve(t, stream.Config{}).open(t, id, podsPath).expect(t, "0 RESET", "0 ADDED a", "0 SYNCED")
+}
+
 func TestARestoreResetsAnOpenStream(t *testing.T) {
 	f := newFixture(t)
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))

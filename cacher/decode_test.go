@@ -16,6 +16,7 @@ import (
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
+	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // faultyDecoder fails the records for which fails is true, and counts all calls.
@@ -128,29 +129,33 @@ func TestADecodeThatHangsIsNamedAndNotWaitedFor(t *testing.T) {
 	})
 }
 
+// healerOf applies the records as the decoder reads them now, and returns a healer that lasts until the test ends.
+func (r rig) healerOf(d *decoder, records []etcd3.Record) (*healer, []*watchcache.Entry) {
+	entries, err := d.once(r.ctx, records)
+	expect.NoError(r.t, err)
+	expect.NoError(r.t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
+	h := newHealer(r.ctx, r.cache, d, d.renewPatience)
+	r.t.Cleanup(h.wait)
+	return h, entries
+}
+
 func TestRequestsShareTheirRetries(t *testing.T) {
 	withRig(t, "retries", 1, nil, func(t *testing.T, r rig) {
 		var mended atomic.Bool
 		d, calls := faultyDecoder(r, func(etcd3.Record) bool { return !mended.Load() })
 		records := things(3*healBatch, 2)
-		entries, err := d.once(r.ctx, records)
-		expect.NoError(t, err)
-		expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
-		ctx, stop := context.WithCancel(r.ctx)
-		h := newHealer(ctx, r.cache, d, d.renewPatience)
-		defer h.wait()
-		defer stop()
+		h, entries := r.healerOf(d, records)
 
 		calls.Store(0)
 		var requests sync.WaitGroup
 		for range 1000 {
-			requests.Go(func() { expect.Equal(t, "tried", h.retry(ctx, entries[0], time.Now().Add(retryPatience)), true) })
+			requests.Go(func() { expect.Equal(t, "tried", h.retry(r.ctx, entries[0], time.Now().Add(retryPatience)), true) })
 			time.Sleep(time.Millisecond)
 		}
 		requests.Wait()
 		expect.AtMost(t, "calls for a second of requests", calls.Load(), int64(time.Second/retrySpacing)+1)
 		mended.Store(true)
-		h.retry(ctx, entries[0], time.Now().Add(retryPatience))
+		h.retry(r.ctx, entries[0], time.Now().Add(retryPatience))
 		expect.Equal(t, "unreadable after the next", r.cache.Stats().Unreadable, 0)
 	})
 }
@@ -160,14 +165,7 @@ func TestHealingGetsPastValuesThatStayBroken(t *testing.T) {
 		records := things(3*healBatch, 2)
 		var mended atomic.Bool
 		d, _ := faultyDecoder(r, func(record etcd3.Record) bool { return !mended.Load() || record.Key < records[healBatch].Key })
-		entries, err := d.once(r.ctx, records)
-		expect.NoError(t, err)
-		expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
-
-		ctx, stop := context.WithCancel(r.ctx)
-		h := newHealer(ctx, r.cache, d, d.renewPatience)
-		defer h.wait()
-		defer stop()
+		h, entries := r.healerOf(d, records)
 		h.notice(entries)
 		time.Sleep(time.Minute)
 		expect.Equal(t, "unreadable in the outage", r.cache.Stats().Unreadable, len(records))

@@ -40,8 +40,9 @@ func (g *sessionGauge) close() {
 }
 
 // ReadyzCheck returns a check for the server's AddReadyzChecks, which fails until every cache has
-// been filled, and has retried for 30 seconds what it could not decode. After that it always passes: a rebuild or a new custom resource affects all
-// replicas at once, and taking them all out of service would help nobody.
+// been filled, and has retried for 30 seconds what it could not decode. After that it always passes:
+// a rebuild or a new custom resource affects all replicas at once, and taking them all out of service
+// would help nobody.
 // With [Install] it never waits for a custom resource, whose conversion webhook may hang.
 func (c *Cacher) ReadyzCheck() healthz.HealthChecker {
 	return healthz.NamedCheck("crowsnest-caches", func(*http.Request) error {

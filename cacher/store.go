@@ -41,7 +41,7 @@ type store struct {
 	transformed bool
 	declared    declaredIndexes
 
-	// replaced is set once another store takes this one's place (custom.go).
+	// custom is set for a custom resource, and replaced once another store takes this one's place (custom.go).
 	custom            bool
 	wasRead, replaced atomic.Bool
 

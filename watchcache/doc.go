@@ -35,6 +35,7 @@
 // # Locks
 //
 // Cache.mu and dispatcher.mu are never held together. Either may be held while taking
-// history.mu, and retention.mu while taking dispatcher.mu or history.mu. indexer.mu and origin.mu are held alone. None is held while a client's code runs, or
-// while the budget is settled, which may take any lock of any cache.
+// history.mu, and retention.mu while taking dispatcher.mu or history.mu. indexer.mu and origin.mu are
+// held alone. None is held while a client's code runs, or while the budget is settled, which may
+// take any lock of any cache.
 package watchcache

@@ -198,11 +198,7 @@ func TestDeletedEventCarriesTheOldRevision(t *testing.T) {
 func TestUnresumableWatchDoesNotSaySo(t *testing.T) {
 	s := newScene(t)
 	r := s.open(historyWindow(50 * time.Millisecond))
-	server := testenv.NewServer(r.Store)
-	informer := server.StartInformer(t, testenv.Query{})
-	informer.Await(t, s.state())
-	seen := testenv.Revision(r.MustCreate(t, testenv.Pod("ns/x")))
-	informer.Await(t, s.state())
+	server, informer, seen := s.informerThatHasSeen(r.Store, "ns/x")
 
 	server.Serve(nil)
 	informer.Disconnect()

@@ -23,7 +23,7 @@ import (
 var dependencies = map[string]func(*scene, func() error){
 	"KMS": func(s *scene, call func() error) { s.transform().BeforeRead(func(string) error { return call() }) },
 	"webhook": func(s *scene, call func() error) {
-		s.pods.Config.Codec = testenv.HookedCodec{Codec: s.pods.Config.Codec, Before: call}
+		s.pods.Config.Codec = &testenv.Codec{Codec: s.pods.Config.Codec, Before: call}
 	},
 }
 

@@ -77,6 +77,16 @@ func (s *scene) direct() *testenv.Store {
 // state is what etcd holds now.
 func (s *scene) state() testenv.State { return s.etcd.State(s.pods, 0) }
 
+// informerThatHasSeen starts an informer on the store, and returns once it has had a new Pod by watch, at the revision seen.
+func (s *scene) informerThatHasSeen(store *testenv.Store, id string) (_ *testenv.Server, _ *testenv.Informer, seen int64) {
+	server := testenv.NewServer(store)
+	informer := server.StartInformer(s.t, testenv.Query{})
+	informer.Await(s.t, s.state())
+	seen = testenv.Revision(store.MustCreate(s.t, testenv.Pod(id)))
+	informer.Await(s.t, s.state())
+	return server, informer, seen
+}
+
 // watchNow opens a watch for what happens next, on a cache that has caught up.
 func (r replica) watchNow(t *testing.T, q testenv.Query) testenv.Stream {
 	t.Helper()

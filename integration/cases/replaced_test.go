@@ -21,11 +21,7 @@ func TestReplacedStorageHidesANewDefault(t *testing.T) {
 			s := newScene(t)
 			replica := crowsnest.NewReplica(t, patient)
 			old := replica.Open(s.pods)
-			server := testenv.NewServer(old)
-			informer := server.StartInformer(t, testenv.Query{})
-			informer.Await(t, s.state())
-			seen := testenv.Revision(old.MustCreate(t, testenv.Pod("ns/first")))
-			informer.Await(t, s.state())
+			server, informer, seen := s.informerThatHasSeen(old, "ns/first")
 
 			s.etcd.WriteElsewhere(1) // the edit of the definition
 			edited := *s.pods

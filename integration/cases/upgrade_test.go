@@ -23,11 +23,7 @@ func TestAWatchFromBeforeTheFillMustListAgain(t *testing.T) {
 			old := s.open(patient)
 			old.MustCreate(t, testenv.Pod("ns/first"))
 			backup := s.etcd.Backup()
-			server := testenv.NewServer(old.Store)
-			informer := server.StartInformer(t, testenv.Query{})
-			informer.Await(t, s.state())
-			seen := testenv.Revision(old.MustCreate(t, testenv.Pod("ns/second")))
-			informer.Await(t, s.state())
+			server, informer, seen := s.informerThatHasSeen(old.Store, "ns/second")
 
 			server.Serve(nil)
 			old.Destroy()

@@ -117,7 +117,7 @@ func TestSeatsAreNotHeldForAWebhookThatHangs(t *testing.T) {
 	etcd := testenv.StartEtcd(t)
 	proxy := testenv.StartProxy(t, etcd.Members[0])
 	s := startPods(t, crowsnest, proxy.Transport(), withFairness(t), func(s *podSetup) {
-		s.etcd.StorageConfig.Codec = testenv.HookedCodec{Codec: s.etcd.StorageConfig.Codec, Before: func() error {
+		s.etcd.StorageConfig.Codec = &testenv.Codec{Codec: s.etcd.StorageConfig.Codec, Before: func() error {
 			if hanging.Load() {
 				<-t.Context().Done()
 			}

@@ -34,10 +34,10 @@ var onCrowsnest = regexp.MustCompile(`on Crowsnest: [1-9]\d* resources\n`)
 
 // TestKubernetes gives each test an etcd, as some compact theirs.
 func TestKubernetes(t *testing.T) {
-	scratch, tools := copyKubernetes(t), t.TempDir()
 	if os.Getenv(etcdEnv) == "" {
 		t.Fatalf("%s is not set: run this with make upstream-test", etcdEnv)
 	}
+	scratch, tools := copyKubernetes(t), t.TempDir()
 	expect.NoError(t, os.Symlink(os.Getenv(etcdEnv), filepath.Join(tools, "etcd")))
 
 	var passed, served atomic.Int64

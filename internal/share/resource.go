@@ -84,8 +84,8 @@ func (r *Resource) send(ctx context.Context, sender *ready.Sender, stage ready.S
 }
 
 // failed ends sharing if err shows that it cannot be relied on. No client can bring that about: a
-// format with another layout is just not shared, and nor does it count what the handler of an edited
-// definition has made of the objects.
+// format with another layout is just not shared, and a mismatch does not count if the definition was
+// edited during the response.
 func (r *Resource) failed(ctx context.Context, err error, redefined bool) {
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", r.metrics.String())
 	switch {

@@ -94,6 +94,8 @@ type Codec struct {
 	runtime.Codec
 	Decodes atomic.Int64
 	Failing atomic.Bool
+	// Before, if set, is called before each decode, which fails if it does.
+	Before func() error
 }
 
 // Decode implements runtime.Decoder.
@@ -101,6 +103,11 @@ func (c *Codec) Decode(data []byte, defaults *schema.GroupVersionKind, into runt
 	c.Decodes.Add(1)
 	if c.Failing.Load() {
 		return nil, nil, ErrWebhookDown
+	}
+	if c.Before != nil {
+		if err := c.Before(); err != nil {
+			return nil, nil, err
+		}
 	}
 	return c.Codec.Decode(data, defaults, into)
 }
@@ -118,18 +125,4 @@ func (d Defaulting) Decode(data []byte, defaults *schema.GroupVersionKind, into 
 		pod.Spec.Hostname = DefaultHostname
 	}
 	return obj, kind, err
-}
-
-// HookedCodec calls a function before each decode, and fails if that does.
-type HookedCodec struct {
-	runtime.Codec
-	Before func() error
-}
-
-// Decode implements runtime.Decoder.
-func (c HookedCodec) Decode(data []byte, defaults *schema.GroupVersionKind, into runtime.Object) (runtime.Object, *schema.GroupVersionKind, error) {
-	if err := c.Before(); err != nil {
-		return nil, nil, err
-	}
-	return c.Codec.Decode(data, defaults, into)
 }

@@ -15,24 +15,24 @@ const deadlineLead = 2 * time.Second
 // its deadline. It has no clock or goroutine of its own, and is not safe for concurrent use.
 type Schedule[W comparable] struct {
 	interval  time.Duration
-	byWatcher map[W]turn[W]
-	byTime    *btree.Tree[turn[W]]
+	byWatcher map[W]scheduled[W]
+	byTime    *btree.Tree[scheduled[W]]
 	serial    uint64
 }
 
-type turn[W comparable] struct {
+type scheduled[W comparable] struct {
 	watcher  W
 	due      time.Time
 	deadline time.Time
-	serial   uint64 // orders turns that are due at once
+	serial   uint64 // orders bookmarks that are due at once
 }
 
 // NewSchedule returns an empty schedule.
 func NewSchedule[W comparable](interval time.Duration) *Schedule[W] {
 	return &Schedule[W]{
 		interval:  interval,
-		byWatcher: map[W]turn[W]{},
-		byTime:    btree.New(func(a, b turn[W]) int { return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.serial, b.serial)) }),
+		byWatcher: map[W]scheduled[W]{},
+		byTime:    btree.New(func(a, b scheduled[W]) int { return cmp.Or(a.due.Compare(b.due), cmp.Compare(a.serial, b.serial)) }),
 	}
 }
 
@@ -44,7 +44,7 @@ func (s *Schedule[W]) Add(watcher W, now, deadline time.Time) {
 		due = last
 	}
 	s.serial++
-	t := turn[W]{watcher: watcher, due: due, deadline: deadline, serial: s.serial}
+	t := scheduled[W]{watcher: watcher, due: due, deadline: deadline, serial: s.serial}
 	s.byWatcher[watcher] = t
 	s.byTime.Set(t)
 }
@@ -59,7 +59,7 @@ func (s *Schedule[W]) Remove(watcher W) {
 
 // Next returns the first time after now at which a bookmark falls due, or zero if none does.
 func (s *Schedule[W]) Next(now time.Time) time.Time {
-	for t := range s.byTime.From(turn[W]{due: now.Add(time.Nanosecond)}) {
+	for t := range s.byTime.From(scheduled[W]{due: now.Add(time.Nanosecond)}) {
 		return t.due
 	}
 	return time.Time{}
@@ -68,7 +68,7 @@ func (s *Schedule[W]) Next(now time.Time) time.Time {
 // Offer calls send for each watcher whose bookmark is due. If send returns false, the watcher
 // stays due; otherwise its next bookmark is scheduled.
 func (s *Schedule[W]) Offer(now time.Time, send func(W) bool) {
-	var served []turn[W]
+	var served []scheduled[W]
 	for t := range s.byTime.All() {
 		if t.due.After(now) {
 			break

@@ -12,7 +12,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
-// fallbacks limits the scans that read etcd in the place of a cache, over all resources.
+// fallbacks limits the scans that read the store in the place of a cache, over all resources.
 type fallbacks struct {
 	// places has a token for each scan under way. One resource may hold them all, as when its
 	// webhook hangs, so there is a spare for a resource that has no scan.
@@ -55,7 +55,7 @@ func (f fallbacks) take(ctx context.Context, resource schema.GroupResource, own 
 		case <-time.After(patience):
 		}
 	}
-	return nil, apierrors.NewTooManyRequests(fmt.Sprintf("the cache of %s is behind etcd, and etcd is serving its limit of %d scans in its place",
+	return nil, apierrors.NewTooManyRequests(fmt.Sprintf("the cache of %s is behind the store, which is serving its limit of %d scans in its place",
 		resource, cap(f.places)), 1)
 }
 

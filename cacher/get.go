@@ -8,19 +8,22 @@ import (
 	"k8s.io/apimachinery/pkg/conversion"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/cacher/internal/route"
+	"github.com/crowsnest/crowsnest/cacher/internal/session"
 )
 
 // Get implements storage.Interface.
-func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) (err error) {
+func (s *cached) Get(ctx context.Context, key string, opts storage.GetOptions, out runtime.Object) (err error) {
 	if key, err = storage.PrepareKey(s.resourcePrefix, key, false); err != nil {
 		return err
 	}
-	r, err := readOf(getVerb, opts.ResourceVersion)
+	r, err := route.AtLeast(route.Get, opts.ResourceVersion)
 	if err != nil {
 		return err
 	}
-	fromCache := func(ctx context.Context, session *session) error {
-		snapshot, err := session.fresh.snapshot(ctx, r)
+	fromCache := func(ctx context.Context, session *session.Session) error {
+		snapshot, err := session.Snapshot(ctx, r)
 		if err != nil {
 			return err
 		}
@@ -29,14 +32,14 @@ func (s *store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 			return runtime.SetZeroValue(out)
 		case entry == nil:
 			return storage.NewKeyNotFoundError(key, snapshot.Revision())
-		case !readable(entry):
-			// One key costs etcd little, and gives the error that stock would.
-			return missUnreadable
+		case !entry.Readable():
+			// One key costs the store little, and gives the error that stock would.
+			return route.MissUnreadable
 		default:
 			return assign(out, entry.Object())
 		}
 	}
-	return s.answer(ctx, key, r, fromCache, func(ctx context.Context, _ *session) error { return s.etcd.Get(ctx, key, opts, out) })
+	return s.answer(ctx, key, r, fromCache, func(ctx context.Context, _ *session.Session) error { return s.Source.Get(ctx, key, opts, out) })
 }
 
 func assign(out, obj runtime.Object) error {

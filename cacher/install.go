@@ -1,12 +1,17 @@
 package cacher
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"slices"
+	"sync"
+	"sync/atomic"
 
-	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/endpoints/request"
 	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/share"
@@ -36,42 +41,93 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	if _, done := config.RESTOptionsGetter.(*wrapped); done {
 		return nil, errors.New("cacher.Install found the storage on Crowsnest already: call it once, and in place of cacher.Wrap")
 	}
-	c := newCacher(opts)
-	if c.invalid != nil {
-		return nil, c.invalid
+	c, err := newCacher(opts)
+	if err != nil {
+		return nil, err
 	}
-	c.clients, c.installation = clients.NewTable(), &installation{cacher: c}
+	c.server.clients = clients.NewTable()
 	config.RESTOptionsGetter = c.Wrap(config.RESTOptionsGetter)
 	// The configurations of a chain of servers are shallow copies of one, and share this slice.
 	config.ReadyzChecks = append(slices.Clip(config.ReadyzChecks), c.ReadyzCheck())
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
-		c.requestTimeout.Store(int64(config.RequestTimeout))
+		c.server.requestTimeout.Store(int64(config.RequestTimeout))
 		if c.settings.SharedBytes {
-			api = share.Filter(api, c.installation)
+			api = share.Filter(api, &strays{resources: c.all})
 		}
-		return buildChain(c.withStatus(c.clients.Filter(api)), config)
+		return buildChain(c.withStatus(c.server.clients.Filter(api)), config)
 	}
 	return c, nil
-}
-
-// Wrap is like the function [Wrap], but puts the getter's resources on c: they share its memory
-// budget, connections, readiness check and status view.
-func (c *Cacher) Wrap(getter generic.RESTOptionsGetter) generic.RESTOptionsGetter {
-	if w, done := getter.(*wrapped); done {
-		getter = w.getter
-	}
-	return &wrapped{getter: getter, cacher: c}
 }
 
 func (c *Cacher) withStatus(api http.Handler) http.Handler {
 	status := c.StatusHandler()
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		c.installation.noteChainRuns()
+		if !c.server.chainRuns.Load() {
+			c.server.chainRuns.Store(true)
+		}
 		if req.URL.Path == StatusPath {
 			status.ServeHTTP(w, req)
 		} else {
 			api.ServeHTTP(w, req)
 		}
 	})
+}
+
+// server is what a Cacher knows of the API server around it. Without Install that is nothing.
+type server struct {
+	clients *clients.Table // set by Install
+	// requestTimeout is in nanoseconds, once the server has built its handler chain.
+	requestTimeout atomic.Int64
+	// chainRuns is set once any request has come through the chain that has the filter, and bypassed
+	// if a list or watch came another way before that.
+	chainRuns, bypassed atomic.Bool
+}
+
+// whyNoFilter says why Crowsnest sees nothing of the server's HTTP requests, if that is so.
+func (s *server) whyNoFilter() string {
+	switch {
+	case s.clients == nil:
+		return "the server does not use cacher.Install"
+	case s.bypassed.Load():
+		return "requests bypass the filter of cacher.Install"
+	}
+	return ""
+}
+
+// checkFiltered is told of each list and watch that reaches a cache. Those that a handler makes for
+// itself, as the stream's does, do not pass the filter even where it is in place.
+func (s *server) checkFiltered(ctx context.Context) {
+	if s.clients == nil || s.chainRuns.Load() {
+		return
+	}
+	// Code in the process makes up request information too, but has no time of arrival.
+	_, overHTTP := request.ReceivedTimestampFrom(ctx)
+	if info, ok := request.RequestInfoFrom(ctx); ok && overHTTP && (info.Verb == "list" || info.Verb == "watch") && info.IsResourceRequest {
+		if s.bypassed.CompareAndSwap(false, true) {
+			klog.Background().WithName("crowsnest").Error(nil, "Requests bypass the filter of cacher.Install, so no bytes are shared: "+
+				"call it on the outermost server's configuration, after BuildHandlerChainFunc has been set", "path", info.Path)
+		}
+	}
+}
+
+// strays is a share.Observer. It tells the log of each resource that a server has left on other storage,
+// which is correct, but slower than its owner expects.
+type strays struct {
+	resources func() []*Resource
+	told      sync.Map // its keys are of type schema.GroupResource
+}
+
+// Knows implements share.Observer. It disregards the groups of stores, since two groups may have one.
+func (s *strays) Knows(info *request.RequestInfo) bool {
+	_, told := s.told.Load(schema.GroupResource{Group: info.APIGroup, Resource: info.Resource})
+	return told || slices.ContainsFunc(s.resources(), func(r *Resource) bool { return r.name.Resource == info.Resource })
+}
+
+// Listed implements share.Observer.
+func (s *strays) Listed(info *request.RequestInfo) {
+	name := schema.GroupResource{Group: info.APIGroup, Resource: info.Resource}
+	if _, told := s.told.LoadOrStore(name, struct{}{}); !told {
+		klog.Background().WithName("crowsnest").Info("A resource is not on Crowsnest: if it is stored in etcd, pass its RESTOptionsGetter to Cacher.Wrap", "resource", name.String())
+	}
 }

@@ -8,18 +8,19 @@ import (
 	"strconv"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/storage"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
+	"github.com/crowsnest/crowsnest/cacher/internal/route"
+	"github.com/crowsnest/crowsnest/cacher/internal/session"
 	"github.com/crowsnest/crowsnest/internal/apilist"
-	"github.com/crowsnest/crowsnest/internal/share"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // listRequest is a GetList whose options have been checked.
 type listRequest struct {
-	read
+	route.Read
 	opts     storage.ListOptions
 	key      string
 	from     string // where a continued list resumes
@@ -28,131 +29,112 @@ type listRequest struct {
 	rechecked bool
 }
 
-func (s *store) parseList(key string, opts storage.ListOptions) (l listRequest, err error) {
+func (s *cached) parseList(key string, opts storage.ListOptions) (l listRequest, err error) {
 	l.opts = opts
 	if l.key, err = storage.PrepareKey(s.resourcePrefix, key, opts.Recursive); err != nil {
 		return l, err
 	}
 	var pinned int64
-	if pinned, l.from, err = storage.ValidateListOptions(l.key, s.Versioner(), opts); err != nil {
+	if pinned, l.from, err = storage.ValidateListOptions(l.key, storage.APIObjectVersioner{}, opts); err != nil {
 		return l, err
 	}
 	switch {
 	case pinned > 0:
-		l.read = read{consistency: exact, revision: pinned, version: strconv.FormatInt(pinned, 10)}
+		l.Read = route.Read{Consistency: route.Exact, Revision: pinned, Version: strconv.FormatInt(pinned, 10)}
 	case l.from != "":
-		l.read = read{consistency: linearizable}
+		l.Read = route.Read{Consistency: route.Linearizable}
 	default:
-		if l.read, err = readOf(listVerb, opts.ResourceVersion); err != nil {
+		if l.Read, err = route.AtLeast(route.List, opts.ResourceVersion); err != nil {
 			return l, err
 		}
 	}
 	switch p := opts.Predicate; {
 	case !opts.Recursive:
-		l.shape = singleKey
+		l.Shape = route.SingleKey
 	case p.Limit > 0 && (p.Label == nil || p.Label.Empty()) && (p.Field == nil || p.Field.Empty()):
-		l.shape = smallList
+		l.Shape = route.SmallList
 	default:
-		l.shape = largeList
+		l.Shape = route.LargeList
 	}
 	l.selector, err = watchcache.NewSelector(l.key, opts.Recursive, opts.Predicate)
 	return l, err
 }
 
 // GetList implements storage.Interface.
-func (s *store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+func (s *cached) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
 	if isBatch, err := s.shared.FillBatch(ctx, list); isBatch {
 		return err
 	}
-	s.cacher.installation.checkFiltered(ctx)
 	l, err := s.parseList(key, opts)
-	if err != nil {
+	if err != nil && opts.Predicate.Continue != "" && s.sessions.Settings.Backend != nil {
+		return s.Source.GetList(ctx, key, opts, list) // The token may be one of its own.
+	} else if err != nil {
 		return err
 	}
-	s.noteRead()
-	return s.answer(ctx, l.key, l.read,
-		func(ctx context.Context, session *session) error { return s.listFromCache(ctx, session, l, list) },
-		func(ctx context.Context, _ *session) error { return s.etcd.GetList(ctx, key, opts, list) })
+	s.noteRead(ctx)
+	return s.answer(ctx, l.key, l.Read,
+		func(ctx context.Context, session *session.Session) error {
+			return s.listFromCache(ctx, session, l, list)
+		},
+		func(ctx context.Context, _ *session.Session) error { return s.Source.GetList(ctx, key, opts, list) })
 }
 
-func (s *store) listFromCache(ctx context.Context, session *session, l listRequest, list runtime.Object) error {
+func (s *cached) listFromCache(ctx context.Context, session *session.Session, l listRequest, list runtime.Object) error {
 	items, err := apilist.Of(list)
 	if err != nil {
 		return err
 	}
-	session.cache.Index(l.selector)
-	snapshot, err := session.fresh.snapshot(ctx, l.read)
+	session.Cache.Index(l.selector)
+	snapshot, err := session.Snapshot(ctx, l.Read)
 	if err != nil {
 		return err
 	}
-	if l.consistency == exact {
-		if snapshot = session.cache.Rewind(l.revision, l.selector, l.opts.Predicate.Limit); snapshot == nil {
-			return missBeyondHistory
+	if l.Consistency == route.Exact {
+		if snapshot = session.Cache.Rewind(l.Revision, l.selector, l.opts.Predicate.Limit); snapshot == nil {
+			return route.MissBeyondHistory
 		}
 	}
 	entries, end := s.page(ctx, snapshot, l)
 	switch err := s.checkReadable(snapshot, l, end); {
 	case err == nil:
-	// History does not heal, so only etcd can say whether that value is still unreadable.
-	case l.consistency == exact:
-		return missUnreadable
+	// History does not heal, so only the store can say whether that value is still unreadable.
+	case l.Consistency == route.Exact:
+		return route.MissUnreadable
 	case l.rechecked:
 		return err
 	default:
-		if err := s.recheck(ctx, session, l.selector, l.from); err != nil {
+		if err := session.Recheck(ctx, l.selector, l.from); err != nil {
 			return err
 		}
 		l.rechecked = true
 		return s.listFromCache(ctx, session, l, list)
 	}
 	if end.More {
-		session.cache.Keep(snapshot)
+		session.Cache.Keep(snapshot)
 	}
-	stock.RecordListCacheMetrics(s.cacheConfig.Resource, "", len(entries), len(entries))
+	stock.RecordListCacheMetrics(s.sessions.Cache.Resource, "", len(entries), len(entries))
 
 	finish := func(items apilist.Items) error { return items.Finish(l.opts, end) }
-	if !l.opts.Recursive || !s.shared.TakeList(ctx, share.List{Entries: entries, Filtered: !l.opts.Predicate.Empty(), Finish: finish}) {
-		if err := s.decodeInto(ctx, session.cache, entries, items); err != nil {
-			return err
-		}
+	if l.opts.Recursive && len(entries) > 0 && s.shared.TakeList(ctx, session.Cache.Stages(entries, !l.opts.Predicate.Empty()), finish) {
+		return finish(items)
+	}
+	objects, giveBack := session.Cache.Borrow(entries)
+	if len(entries) >= minHeldLoan && upstream.EndsWithResponse(ctx) {
+		context.AfterFunc(ctx, giveBack)
+	} else {
+		defer giveBack()
+	}
+	if err := items.Set(objects); err != nil {
+		return err
 	}
 	return finish(items)
 }
 
-// decodeInto adds the entries' objects to items.
-func (s *store) decodeInto(ctx context.Context, cache *watchcache.Cache, entries []*watchcache.Entry, items apilist.Items) error {
-	borrow := cache.Borrow
-	if s.shared != nil {
-		// Few lists come this way, and the memory is better spent on shared bytes.
-		borrow = cache.BorrowBriefly
-	}
-	loan := borrow(entries)
-	if len(entries) >= minHeldLoan && endsWithResponse(ctx) {
-		defer func() { context.AfterFunc(ctx, loan.Return) }()
-	} else {
-		defer loan.Return()
-	}
-	items.Reserve(len(entries))
-	for obj := range loan.Objects() {
-		if err := items.Append(obj); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// minHeldLoan is the size from which a list is worth sharing for as long as it is being sent.
+// minHeldLoan is the size from which a list's objects are worth sharing for as long as it is being sent.
 const minHeldLoan = 64
 
-// endsWithResponse reports whether ctx is an HTTP list's, which ends when the list has been sent.
-// Any other may go on for ever.
-func endsWithResponse(ctx context.Context) bool {
-	info, ok := request.RequestInfoFrom(ctx)
-	return ok && info.Verb == "list" && ctx.Done() != nil
-}
-
 // page selects the entries of one response.
-func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listRequest) ([]*watchcache.Entry, apilist.End) {
+func (s *cached) page(ctx context.Context, snapshot *watchcache.Snapshot, l listRequest) ([]*watchcache.Entry, apilist.End) {
 	end := apilist.End{Revision: snapshot.Revision(), Prefix: l.key}
 	limit := math.MaxInt
 	// Clients that list at "0" count on getting everything, as they do from the stock cacher.
@@ -172,8 +154,8 @@ func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listR
 	// and etcd does not either. Only through an index that it declared does a registry expect better.
 	end.LastKey = entries[limit-1].Key()
 	next := end.LastKey + "\x00"
-	isDeclared := func(m storage.MatchValue) bool { return slices.Contains(s.declared.forLists, m.IndexName) }
-	if l.consistency != exact && slices.ContainsFunc(l.opts.Predicate.MatcherIndex(ctx), isDeclared) {
+	isDeclared := func(m storage.MatchValue) bool { return slices.Contains(s.listIndexes, m.IndexName) }
+	if l.Consistency != route.Exact && slices.ContainsFunc(l.opts.Predicate.MatcherIndex(ctx), isDeclared) {
 		end.More = len(take(snapshot.Select(l.selector, next), nil, 1)) > 0
 	} else {
 		end.More = snapshot.Count(l.selector, next) > 0
@@ -182,8 +164,8 @@ func (s *store) page(ctx context.Context, snapshot *watchcache.Snapshot, l listR
 }
 
 // checkReadable fails if the page's stretch of keys has an unreadable one.
-func (s *store) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
-	return s.etcd.ReadError(func(yield func(string, error) bool) {
+func (s *cached) checkReadable(snapshot *watchcache.Snapshot, l listRequest, end apilist.End) error {
+	return s.ReadError(func(yield func(string, error) bool) {
 		for key, err := range watchcache.Failures(snapshot.Unreadable(l.selector, l.from)) {
 			if end.More && key > end.LastKey || !yield(key, err) {
 				return

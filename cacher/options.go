@@ -5,33 +5,33 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/api/resource"
-	"k8s.io/apiserver/pkg/storage/storagebackend"
+	"k8s.io/apiserver/pkg/registry/generic"
 
 	"github.com/crowsnest/crowsnest/internal/settings"
 )
 
-const (
-	minMemoryBudget = 64 << 10
-	// These two are the stock cacher's, so that a configuration is valid for both or for neither.
-	minHistoryEvents     = 100
-	defaultHistoryEvents = 100 * 1024
-)
+const minMemoryBudget = 64 << 10
 
 // Option changes one of the defaults of Install, Wrap or Decorator.
 type Option func(*settings.Settings)
 
+// WithBackend caches over the storage that open returns, in place of etcd, and sends writes to it. open
+// is called once for each resource. docs/backends.md says what such a store has to provide.
+func WithBackend(open generic.StorageDecorator) Option {
+	return func(s *settings.Settings) { s.Backend = open }
+}
+
 // WithMemoryBudget bounds the bytes that all resources together hold beside their live objects:
-// history, shared bytes, decoded objects, wire frames, indexes, old snapshots and read-ahead.
+// history, shared bytes, wire frames, indexes, old snapshots and read-ahead.
 //
-// The default is an eighth of the memory of the cgroup or the machine, or a quarter of a GOMEMLIMIT
-// that fits in it, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
+// The default, which 0 also chooses, is an eighth of the memory of the cgroup or the machine, or a quarter of
+// a GOMEMLIMIT that fits in it, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
 func WithMemoryBudget(bytes int64) Option {
-	return func(s *settings.Settings) { s.MemoryBudget, s.DefaultBudget = bytes, 0 }
+	return func(s *settings.Settings) { s.MemoryBudget = bytes }
 }
 
 // WithMaxWatchers bounds the open watches of each resource. Further ones get 429, as do those of a
@@ -70,10 +70,10 @@ func WithSharedBytes(on bool) Option {
 // WithPacking(false) holds objects as they were decoded, in about as much memory as the stock cacher
 // takes. It is the way out if packing is ever suspected of a fault. The default is true.
 func WithPacking(on bool) Option {
-	return func(s *settings.Settings) { s.Unpacked = !on }
+	return func(s *settings.Settings) { s.Packing = on }
 }
 
-// Options are the same settings as command-line flags. Each field is described at its Option.
+// Options are the same settings as command-line flags. Start from NewOptions. Each field is described at its Option.
 type Options struct {
 	// MemoryBudget of zero means the default.
 	MemoryBudget      resource.QuantityValue
@@ -82,14 +82,13 @@ type Options struct {
 	BackfillRevisions int64
 	AuditInterval     time.Duration
 	SharedBytes       bool
-	// Unpacked is WithPacking(false).
-	Unpacked bool
+	Packing           bool
 }
 
 // NewOptions returns the defaults.
 func NewOptions() *Options {
 	s := settings.Default()
-	return &Options{MaxWatchers: s.MaxWatchers, MaxFallbackScans: s.MaxFallbackScans, BackfillRevisions: s.BackfillRevisions, AuditInterval: s.AuditInterval, SharedBytes: s.SharedBytes}
+	return &Options{MaxWatchers: s.MaxWatchers, MaxFallbackScans: s.MaxFallbackScans, BackfillRevisions: s.BackfillRevisions, AuditInterval: s.AuditInterval, SharedBytes: s.SharedBytes, Packing: s.Packing}
 }
 
 const (
@@ -112,21 +111,7 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 		"Set it only if you know that the rollout changes no defaulting or conversion.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
 	fs.BoolVar(&o.SharedBytes, sharedBytesFlag, o.SharedBytes, "Serve lists and initial events from bytes that all clients share. If false, each response is encoded anew.")
-	fs.VarPF((*negatedFlag)(&o.Unpacked), packingFlag, "", "Hold objects in packed form. If false, they take about as much memory as in the stock cacher.").NoOptDefVal = "true"
-}
-
-// negatedFlag is a boolean flag whose variable holds the opposite.
-type negatedFlag bool
-
-func (f *negatedFlag) Type() string   { return "bool" }
-func (f *negatedFlag) String() string { return strconv.FormatBool(!bool(*f)) }
-
-func (f *negatedFlag) Set(text string) error {
-	on, err := strconv.ParseBool(text)
-	if err == nil {
-		*f = negatedFlag(!on)
-	}
-	return err
+	fs.BoolVar(&o.Packing, packingFlag, o.Packing, "Hold objects in packed form. If false, they take about as much memory as in the stock cacher.")
 }
 
 // Validate returns an error, naming the flag, for each bad value.
@@ -144,13 +129,10 @@ func (o *Options) Validate() []error {
 func (o *Options) Option() Option {
 	fields := *o
 	return func(s *settings.Settings) {
-		if !fields.MemoryBudget.IsZero() {
-			WithMemoryBudget(fields.MemoryBudget.Value())(s)
-		}
+		s.MemoryBudget = cmp.Or(fields.MemoryBudget.Value(), s.MemoryBudget)
 		s.MaxWatchers, s.MaxFallbackScans = fields.MaxWatchers, fields.MaxFallbackScans
 		s.BackfillRevisions, s.AuditInterval = fields.BackfillRevisions, fields.AuditInterval
-		s.SharedBytes = fields.SharedBytes
-		s.Unpacked = fields.Unpacked
+		s.SharedBytes, s.Packing = fields.SharedBytes, fields.Packing
 	}
 }
 
@@ -158,7 +140,7 @@ type problem struct{ option, flag, text string }
 
 func problems(s settings.Settings) []problem {
 	return slices.Concat(
-		atLeast("WithMemoryBudget", memoryBudgetFlag, s.MemoryBudget, minMemoryBudget),
+		atLeast("WithMemoryBudget", memoryBudgetFlag, cmp.Or(s.MemoryBudget, minMemoryBudget), minMemoryBudget),
 		atLeast("WithMaxWatchers", maxWatchersFlag, s.MaxWatchers, 1),
 		atLeast("WithMaxFallbackScans", maxFallbackScansFlag, s.MaxFallbackScans, 0),
 		atLeast("WithBackfillRevisions", backfillRevisionsFlag, s.BackfillRevisions, 0),
@@ -179,17 +161,4 @@ func checkOptions(s settings.Settings) error {
 		errs = append(errs, fmt.Errorf("cacher.%s %s", p.option, p.text))
 	}
 	return errors.Join(errs...)
-}
-
-// checkCacheConfig checks what only a cache needs. Zero history settings mean the defaults.
-func checkCacheConfig(r *Resource, config *storagebackend.ConfigForResource) error {
-	switch {
-	case r.GetAttrs == nil:
-		return errors.New("getAttrsFunc is missing")
-	case config.EventsHistoryWindow != 0 && config.EventsHistoryWindow < storagebackend.DefaultEventsHistoryWindow:
-		return fmt.Errorf("EventsHistoryWindow must be at least %v, got %v", storagebackend.DefaultEventsHistoryWindow, config.EventsHistoryWindow)
-	case config.WatchCacheMaxEvents != 0 && config.WatchCacheMaxEvents < minHistoryEvents:
-		return fmt.Errorf("WatchCacheMaxEvents must be 0 or at least %d, got %d", minHistoryEvents, config.WatchCacheMaxEvents)
-	}
-	return nil
 }

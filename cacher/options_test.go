@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 func parseFlags(t *testing.T, args ...string) *Options {
@@ -21,12 +23,9 @@ func parseFlags(t *testing.T, args ...string) *Options {
 func TestFlagsReachTheSettings(t *testing.T) {
 	o := parseFlags(t, "--crowsnest-memory-budget=3Mi", "--crowsnest-max-watchers=7", "--crowsnest-max-fallback-scans=0",
 		"--crowsnest-backfill-revisions=9", "--crowsnest-audit-interval=1h")
-	s := newCacher([]Option{o.Option()}).settings
+	s := cacherWith(t, o.Option()).settings
 	if errs := o.Validate(); len(errs) > 0 || s.MemoryBudget != 3<<20 || s.MaxWatchers != 7 || s.MaxFallbackScans != 0 || s.BackfillRevisions != 9 || s.AuditInterval != time.Hour {
 		t.Errorf("errors %v, settings %+v", errs, s)
-	}
-	if got, want := newCacher([]Option{parseFlags(t).Option()}).settings.MemoryBudget, newCacher(nil).settings.MemoryBudget; got != want {
-		t.Errorf("without flags the budget is %d, want %d", got, want)
 	}
 }
 
@@ -49,12 +48,24 @@ func TestPackingIsOnUnlessTurnedOff(t *testing.T) {
 	}{
 		"no flag":         {parseFlags(t).Option(), true},
 		"bare flag":       {parseFlags(t, "--crowsnest-packing").Option(), true},
-		"hand-built":      {(&Options{MaxWatchers: 1}).Option(), true},
 		"flag is false":   {parseFlags(t, "--crowsnest-packing=false").Option(), false},
 		"option is false": {WithPacking(false), false},
 	} {
-		if on := !newCacher([]Option{c.option}).settings.Unpacked; on != c.on {
+		if on := cacherWith(t, c.option).settings.Packing; on != c.on {
 			t.Errorf("%s: packing is %v", name, on)
 		}
 	}
+}
+
+func cacherWith(t *testing.T, opts ...Option) *Cacher {
+	t.Helper()
+	c, err := newCacher(opts)
+	expect.NoError(t, err)
+	return c
+}
+
+func TestCachersShareTheDefaultBudgetOnly(t *testing.T) {
+	first := cacherWith(t).budget
+	expect.Equal(t, "with the default", cacherWith(t, parseFlags(t).Option()).budget == first, true)
+	expect.Equal(t, "with one as large", cacherWith(t, WithMemoryBudget(first.Limit())).budget == first, false)
 }

@@ -8,30 +8,30 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 )
 
-// A write starts from the cached object, which saves reading etcd. That object is only a
-// suggestion: the transaction compares revisions, and upstream's retry loop reads etcd before it
+// A write starts from the cached object, which saves reading the store. That object is only a
+// suggestion: the transaction compares revisions, and upstream's retry loop reads the store before it
 // lets any refusal stand.
 //
 // A restore breaks the first of these, because a revision can then name two different values.
 // So a suggestion counts only while the feed is intact, which is checked again once the callback
-// has run. If it is not, the write starts over from etcd.
+// has run. If it is not, the write starts over from the store.
 
-var errSuggestionInDoubt = errors.New("the cached object may be from before a restore of etcd")
+var errSuggestionInDoubt = errors.New("the cached object may be from before a restore of the store")
 
 // suggest returns a copy of the cached object, and the check to make before acting on it.
-func (s *store) suggest(key string) (suggestion runtime.Object, intact func() bool) {
-	session := s.session()
-	if session == nil || !session.feed.Intact() {
+func (s *cached) suggest(key string) (suggestion runtime.Object, intact func() bool) {
+	session := s.sessions.Current()
+	if session == nil || !session.Intact() {
 		return nil, nil
 	}
-	if entry := session.cache.Snapshot().Get(key); entry != nil && readable(entry) {
+	if entry := session.Cache.Snapshot().Get(key); entry != nil && entry.Readable() {
 		suggestion = entry.Object()
 	}
-	return suggestion, func() bool { return session.feed.Intact() && session.ctx.Err() == nil }
+	return suggestion, session.Intact
 }
 
 // GuaranteedUpdate implements storage.Interface.
-func (s *store) GuaranteedUpdate(ctx context.Context, key string, destination runtime.Object, ignoreNotFound bool,
+func (s *cached) GuaranteedUpdate(ctx context.Context, key string, destination runtime.Object, ignoreNotFound bool,
 	preconditions *storage.Preconditions, tryUpdate storage.UpdateFunc, _ runtime.Object,
 ) error {
 	if suggestion, intact := s.suggest(key); intact != nil {
@@ -42,16 +42,16 @@ func (s *store) GuaranteedUpdate(ctx context.Context, key string, destination ru
 			}
 			return updated, ttl, err
 		}
-		err := s.etcd.GuaranteedUpdate(ctx, key, destination, ignoreNotFound, preconditions, checked, suggestion)
+		err := s.Source.GuaranteedUpdate(ctx, key, destination, ignoreNotFound, preconditions, checked, suggestion)
 		if !errors.Is(err, errSuggestionInDoubt) {
 			return err
 		}
 	}
-	return s.etcd.GuaranteedUpdate(ctx, key, destination, ignoreNotFound, preconditions, tryUpdate, nil)
+	return s.Source.GuaranteedUpdate(ctx, key, destination, ignoreNotFound, preconditions, tryUpdate, nil)
 }
 
 // Delete implements storage.Interface.
-func (s *store) Delete(ctx context.Context, key string, out runtime.Object, preconditions *storage.Preconditions,
+func (s *cached) Delete(ctx context.Context, key string, out runtime.Object, preconditions *storage.Preconditions,
 	validateDeletion storage.ValidateObjectFunc, _ runtime.Object, opts storage.DeleteOptions,
 ) error {
 	if suggestion, intact := s.suggest(key); intact != nil {
@@ -62,10 +62,10 @@ func (s *store) Delete(ctx context.Context, key string, out runtime.Object, prec
 			}
 			return err
 		}
-		err := s.etcd.Delete(ctx, key, out, preconditions, checked, suggestion, opts)
+		err := s.Source.Delete(ctx, key, out, preconditions, checked, suggestion, opts)
 		if !errors.Is(err, errSuggestionInDoubt) {
 			return err
 		}
 	}
-	return s.etcd.Delete(ctx, key, out, preconditions, validateDeletion, nil, opts)
+	return s.Source.Delete(ctx, key, out, preconditions, validateDeletion, nil, opts)
 }

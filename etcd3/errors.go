@@ -68,8 +68,7 @@ func (f readFailures) err(resource schema.GroupResource) error {
 	return err
 }
 
-// ReadError is the answer to a request that covers keys on which Decode failed, or nil if there are
-// none. It is that of a list which reads them from etcd, but always names a key.
+// ReadError implements feed.Source. It is the error of a list which reads the keys from etcd, but always names one.
 func (s *Store) ReadError(failures iter.Seq2[string, error]) error {
 	var all readFailures
 	for key, err := range failures {

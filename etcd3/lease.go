@@ -6,7 +6,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
-	upstream "k8s.io/apiserver/pkg/storage/etcd3"
+	k8setcd "k8s.io/apiserver/pkg/storage/etcd3"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 )
 
@@ -14,21 +14,21 @@ import (
 // An object never expires early, and late by at most 5% of its TTL or the configured reuse duration.
 type leases struct {
 	client clientv3.Lease
-	config upstream.LeaseManagerConfig
+	config k8setcd.LeaseManagerConfig
 	// lost is a lease that etcd no longer knows: it was revoked, or a restore removed it.
 	lost atomic.Int64
 
-	turn    chan struct{} // a lock that a context can give up on; guards the fields below
+	lock    chan struct{} // a lock that a context can give up on; guards the fields below
 	id      clientv3.LeaseID
 	expires time.Time
 	objects int64
 }
 
-func newLeases(client clientv3.Lease, config upstream.LeaseManagerConfig) *leases {
+func newLeases(client clientv3.Lease, config k8setcd.LeaseManagerConfig) *leases {
 	if config.MaxObjectCount <= 0 {
-		config.MaxObjectCount = upstream.NewDefaultLeaseManagerConfig().MaxObjectCount
+		config.MaxObjectCount = k8setcd.NewDefaultLeaseManagerConfig().MaxObjectCount
 	}
-	return &leases{client: client, config: config, turn: make(chan struct{}, 1)}
+	return &leases{client: client, config: config, lock: make(chan struct{}, 1)}
 }
 
 // forTTL returns the lease for an object that should live ttl seconds, or none for 0.
@@ -37,8 +37,8 @@ func (l *leases) forTTL(ctx context.Context, ttl uint64) (clientv3.LeaseID, erro
 		return clientv3.NoLease, nil
 	}
 	select {
-	case l.turn <- struct{}{}:
-		defer func() { <-l.turn }()
+	case l.lock <- struct{}{}:
+		defer func() { <-l.lock }()
 	case <-ctx.Done():
 		return clientv3.NoLease, ctx.Err()
 	}

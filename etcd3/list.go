@@ -12,6 +12,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 
+	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
 	"github.com/crowsnest/crowsnest/internal/apilist"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
@@ -36,25 +37,25 @@ func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, 
 	if err != nil {
 		return err
 	}
-	c := &cursor{keys: rangeOf(prefix, opts.Recursive), revision: revision}
+	c := &conn.Cursor{Resource: s.resource, Keys: conn.RangeOf(prefix, opts.Recursive), Revision: revision}
 	if opts.Predicate.Limit > 0 {
 		// The client has chosen the size of a page, and each further call would have etcd count the rest again.
-		c.pageKeys = func(string) int64 { return MaxPageKeys }
+		c.PageKeys = func(string) int64 { return conn.MaxPageKeys }
 	}
 	if resumeKey != "" {
-		c.keys.start = resumeKey
+		c.Keys.Start = resumeKey
 	}
 	p := &page{store: s, predicate: opts.Predicate, items: items}
 	defer func(start time.Time) {
-		metrics.RecordStorageListMetrics(s.resource, "", int(c.read), p.decoded, items.Len())
-		metrics.RecordListLatency(s.resource, opts.Recursive && s.canStream(), start)
+		metrics.RecordStorageListMetrics(s.resource, "", int(c.Passed), p.decoded, items.Len())
+		metrics.RecordListLatency(s.resource, opts.Recursive && s.cluster.Dialect().CanStream(), start)
 	}(time.Now())
 
 	start := *c
 	if !opts.Recursive {
 		err = p.fillSingle(ctx, c)
-	} else if err = p.fill(ctx, c); errors.Is(err, errInterrupted) {
-		start.paged = true
+	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) {
+		start.Paged = true
 		*c, *p = start, page{store: s, predicate: opts.Predicate, items: items}
 		items.Reserve(0)
 		err = p.fill(ctx, c)
@@ -64,21 +65,21 @@ func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, 
 		return expiredList(resumeKey, prefix)
 	case errors.Is(err, rpctypes.ErrFutureRev):
 		current, _ := s.GetCurrentResourceVersion(ctx) // only for the message
-		return storage.NewTooLargeResourceVersionError(uint64(c.revision), current, 0)
+		return storage.NewTooLargeResourceVersionError(uint64(c.Revision), current, 0)
 	case err != nil:
 		return err
 	case len(p.failures) > 0:
 		return p.failures.err(s.resource)
 	}
-	if err := checkNotOlder(c.revision, opts.ResourceVersion); err != nil {
+	if err := checkNotOlder(c.Revision, opts.ResourceVersion); err != nil {
 		return err
 	}
 	return items.Finish(opts, apilist.End{
-		Revision: c.revision,
+		Revision: c.Revision,
 		Prefix:   prefix,
 		LastKey:  p.lastKey,
-		More:     p.passedOver || c.remaining > 0,
-		Total:    c.read + c.remaining,
+		More:     p.passedOver || c.Remaining > 0,
+		Total:    c.Passed + c.Remaining,
 	})
 }
 
@@ -99,27 +100,27 @@ func (p *page) full() bool {
 }
 
 // fill reads twice as much each time that a selector leaves the page short.
-func (p *page) fill(ctx context.Context, c *cursor) error {
-	for limit := max(p.predicate.Limit, 0); ; limit = max(limit, min(2*limit, MaxPageKeys)) {
-		err := p.store.read(ctx, p.store.cluster.requests, c, limit, func(kvs []*mvccpb.KeyValue) error { return p.add(ctx, kvs) })
-		if err != nil || p.full() || c.remaining <= 0 {
+func (p *page) fill(ctx context.Context, c *conn.Cursor) error {
+	for limit := max(p.predicate.Limit, 0); ; limit = max(limit, min(2*limit, conn.MaxPageKeys)) {
+		err := p.store.cluster.Read(ctx, p.store.cluster.Requests, c, limit, func(kvs []*mvccpb.KeyValue) error { return p.add(ctx, kvs) })
+		if err != nil || p.full() || c.Remaining <= 0 {
 			return err
 		}
 	}
 }
 
-func (p *page) fillSingle(ctx context.Context, c *cursor) error {
-	resp, err := p.store.get(ctx, "get", c.keys.start, c.revision)
+func (p *page) fillSingle(ctx context.Context, c *conn.Cursor) error {
+	resp, err := p.store.get(ctx, "get", c.Keys.Start, c.Revision)
 	if err != nil {
 		return err
 	}
-	if c.revision == 0 {
-		c.revision = resp.Revision
+	if c.Revision == 0 {
+		c.Revision = resp.Revision
 	}
 	if resp.KV == nil {
 		return nil
 	}
-	c.read++
+	c.Passed++
 	return p.add(ctx, []*mvccpb.KeyValue{resp.KV})
 }
 

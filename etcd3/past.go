@@ -8,27 +8,23 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/crowsnest/crowsnest/internal/ledger"
+	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
+	"github.com/crowsnest/crowsnest/internal/feed"
+	"github.com/crowsnest/crowsnest/internal/memory"
 	"github.com/crowsnest/crowsnest/internal/pause"
 	"github.com/crowsnest/crowsnest/ringbuffer"
 )
 
-// pastProgressInterval paces the progress requests that find the end of a past. etcd ignores
-// them until the stream has caught up.
-const pastProgressInterval = 20 * time.Millisecond
-
 var errPastComplete = errors.New("the past has been read")
 
-// Past reads the changes in (after, upTo] from etcd's own history, with their previous values,
-// on a stream of its own. It keeps the latest whole revisions that etcd still has and that fit
-// in maxBytes and in the feed's account, and returns the revision after which the records are complete.
-func (f *Feed) Past(ctx context.Context, after, upTo, maxBytes int64) ([]Record, int64, error) {
+// Past reads etcd's own history, on a stream of its own.
+func (d *driver) Past(ctx context.Context, after, upTo, maxBytes int64) ([]feed.Record, int64, error) {
 	for after < upTo {
-		p := &past{store: f.store, after: after, upTo: upTo, maxBytes: maxBytes, account: f.queue.account}
-		err := p.read(ctx, &f.watch)
+		p := &past{store: d.store, after: after, upTo: upTo, maxBytes: maxBytes, account: d.account}
+		err := p.read(ctx, d.newWatch())
 		p.account.Add(-p.bytes)
-		if compacted, ok := errors.AsType[compactedError](err); ok && compacted.oldest > after {
-			after = compacted.oldest
+		if compacted, ok := errors.AsType[conn.CompactedError](err); ok && compacted.Oldest > after {
+			after = compacted.Oldest
 			continue
 		}
 		if !errors.Is(err, errPastComplete) {
@@ -44,22 +40,24 @@ type past struct {
 	store           *Store
 	after, upTo     int64
 	bytes, maxBytes int64
-	account         *ledger.Account
-	records         ringbuffer.Buffer[Record]
+	account         *memory.Account
+	records         ringbuffer.Buffer[feed.Record]
 }
 
-func (p *past) read(ctx context.Context, like *rangeWatch) error {
-	w := &rangeWatch{cluster: like.cluster, line: like.line, keys: like.keys, wholeResponse: like.wholeResponse, previous: true}
+func (p *past) read(ctx context.Context, w *conn.Watch) error {
 	ctx, cancel := context.WithCancel(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()
 	wg.Go(func() {
-		for pause.For(ctx, pastProgressInterval) {
-			w.progress.request()
+		// Progress shows where the past ends. etcd ignores the requests until the stream has caught up.
+		var pace feed.Pace
+		for again := time.Duration(0); pause.For(ctx, again); w.RequestProgress() {
+			_, again = pace.Allow(feed.Need{Wanted: p.upTo}, time.Now())
 		}
 	})
-	return w.run(ctx, p.after, p.add)
+	w.Previous = true
+	return w.Run(ctx, p.after, p.add)
 }
 
 func (p *past) add(events []*mvccpb.Event, revision int64) error {
@@ -72,12 +70,12 @@ func (p *past) add(events []*mvccpb.Event, revision int64) error {
 			p.forget(r.Revision)
 		default:
 			p.records.Push(r)
-			for p.charge(r.size()); p.bytes > p.maxBytes || p.bytes > 0 && !p.account.MayGrow(0); {
+			for p.charge(r.Size()); p.bytes > p.maxBytes || p.bytes > 0 && !p.account.MayGrow(0); {
 				p.forget(p.records.At(p.records.Start()).Revision)
 			}
 		}
 	}
-	p.account.Ledger().Settle()
+	p.account.Budget().Enforce()
 	if revision >= p.upTo {
 		return errPastComplete
 	}
@@ -89,7 +87,7 @@ func (p *past) forget(revision int64) {
 	p.after = revision
 	for p.records.Len() > 0 && p.records.At(p.records.Start()).Revision <= revision {
 		r := p.records.Pop()
-		p.charge(-r.size())
+		p.charge(-r.Size())
 	}
 }
 

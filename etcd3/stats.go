@@ -9,6 +9,8 @@ import (
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
+
+	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
 )
 
 // sizeSample is how many values stand for the resource in its average size.
@@ -31,7 +33,7 @@ func (s *Store) Stats(ctx context.Context) (storage.Stats, error) {
 	listKeys := s.keys.Load()
 	if listKeys == nil {
 		start := time.Now()
-		count, err := s.cluster.requests.Kubernetes.Count(ctx, s.allKeys().start, kubernetes.CountOptions{})
+		count, err := s.cluster.Requests.Kubernetes.Count(ctx, s.allKeys().Start, kubernetes.CountOptions{})
 		metrics.RecordEtcdRequest("listWithCount", s.resource, err, start)
 		return storage.Stats{ObjectCount: count}, err
 	}
@@ -40,7 +42,7 @@ func (s *Store) Stats(ctx context.Context) (storage.Stats, error) {
 		return storage.Stats{}, err
 	}
 	var values, bytes int64
-	err = s.read(ctx, s.cluster.requests, &cursor{keys: s.allKeys(), paged: true}, sizeSample, func(kvs []*mvccpb.KeyValue) error {
+	err = s.cluster.Read(ctx, s.cluster.Requests, &conn.Cursor{Resource: s.resource, Keys: s.allKeys(), Paged: true}, sizeSample, func(kvs []*mvccpb.KeyValue) error {
 		for _, kv := range kvs {
 			values++
 			bytes += int64(len(kv.Value))

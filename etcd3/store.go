@@ -1,9 +1,14 @@
+// Package etcd3 stores Kubernetes objects in etcd, in the format of the stock API server. It is a
+// building block of package cacher, which is all that a server needs.
+//
+// A [Store] is an uncached storage.Interface for one resource, and the source of its cache's feed.
 package etcd3
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"path"
 	"strings"
 	"sync"
@@ -11,6 +16,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -18,10 +24,13 @@ import (
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 
+	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
-	"github.com/crowsnest/crowsnest/internal/upkeep"
 )
+
+// Pool shares connections between the stores that are opened with it. The zero value is ready to use.
+type Pool = conn.Pool
 
 // Config describes one resource's storage.
 type Config struct {
@@ -58,7 +67,7 @@ func (c Config) validate() error {
 
 // Store is one resource in etcd, without a cache.
 type Store struct {
-	cluster  *cluster
+	cluster  *conn.Cluster
 	resource schema.GroupResource
 	// etcd's key is backendPrefix followed by the caller's key, which starts with resourcePrefix.
 	backendPrefix  string
@@ -66,28 +75,29 @@ type Store struct {
 	newFunc        func() runtime.Object
 	reverseKey     storage.ReverseKeyFunc
 
-	values  values
-	leases  *leases
-	watches watchSet
+	values values
+	leases *leases
+	// open ends with Close. Each watch has a place in reading, and is a key of watches, while it uses etcd.
+	open    context.Context
+	reading *semaphore.Weighted
+	watches sync.Map
 	// watchLog keeps a thousand watches from logging one outage a thousand times.
 	watchLog rate.Sometimes
 	keys     atomic.Pointer[storage.KeysFunc]
 	close    func()
 }
 
-var _ storage.Interface = (*Store)(nil)
-
 // Open returns the store that config describes. It fails if etcd cannot be reached in 20 seconds.
-func (p *Pool) Open(config Config) (*Store, error) {
+func Open(p *Pool, config Config) (*Store, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	c, release, err := p.acquire(config.Storage.Transport)
+	c, release, err := p.Acquire(config.Storage.Transport)
 	if err != nil {
 		return nil, err
 	}
 	metrics.Register()
-	c.compactor.request(config.Storage.CompactionInterval)
+	c.CompactEvery(config.Storage.CompactionInterval)
 	s := &Store{
 		cluster:        c,
 		resource:       config.Storage.GroupResource,
@@ -96,11 +106,14 @@ func (p *Pool) Open(config Config) (*Store, error) {
 		newFunc:        config.NewFunc,
 		reverseKey:     config.ReverseKeyFunc,
 		values:         newValues(config.Storage),
-		leases:         newLeases(c.requests.Lease, config.Storage.LeaseManagerConfig),
-		watchLog:       rate.Sometimes{Interval: c.timeout},
+		leases:         newLeases(c.Requests.Lease, config.Storage.LeaseManagerConfig),
+		watchLog:       rate.Sometimes{Interval: c.Timeout},
 	}
+	open, end := context.WithCancel(context.Background())
+	s.open, s.reading = open, semaphore.NewWeighted(math.MaxInt64)
 	s.close = sync.OnceFunc(func() {
-		s.watches.close()
+		end()
+		_ = s.reading.Acquire(context.Background(), math.MaxInt64) // It fails only with its context.
 		release()
 	})
 	return s, nil
@@ -109,9 +122,6 @@ func (p *Pool) Open(config Config) (*Store, error) {
 // Close ends the store's watches and gives its connections back to the pool. Stop its feeds first.
 func (s *Store) Close() { s.close() }
 
-// Upkeep returns the scheduler of the cluster's background work. It is for package cacher.
-func (s *Store) Upkeep() *upkeep.Scheduler { return s.cluster.upkeep }
-
 // Versioner implements storage.Interface.
 func (s *Store) Versioner() storage.Versioner { return versioner }
 
@@ -119,7 +129,7 @@ func (s *Store) Versioner() storage.Versioner { return versioner }
 func (s *Store) ReadinessCheck() error { return nil }
 
 // CompactRevision implements storage.Interface.
-func (s *Store) CompactRevision() int64 { return s.cluster.compactor.announced.Load() }
+func (s *Store) CompactRevision() int64 { return s.cluster.CompactRevision() }
 
 // GetCurrentResourceVersion implements storage.Interface.
 func (s *Store) GetCurrentResourceVersion(ctx context.Context) (uint64, error) {
@@ -129,7 +139,7 @@ func (s *Store) GetCurrentResourceVersion(ctx context.Context) (uint64, error) {
 
 func (s *Store) currentRevision(ctx context.Context) (int64, error) {
 	start := time.Now()
-	revision, err := s.cluster.revisions.current(ctx, s.allKeys().start)
+	revision, err := s.cluster.CurrentRevision(ctx, s.allKeys().Start)
 	metrics.RecordEtcdRequest("getCurrentResourceVersion", s.resource, err, start)
 	return revision, err
 }
@@ -173,7 +183,7 @@ func (s *Store) Get(ctx context.Context, key string, opts storage.GetOptions, ou
 
 func (s *Store) get(ctx context.Context, verb, etcdKey string, revision int64) (kubernetes.GetResponse, error) {
 	start := time.Now()
-	resp, err := s.cluster.requests.Kubernetes.Get(ctx, etcdKey, kubernetes.GetOptions{Revision: revision})
+	resp, err := s.cluster.Requests.Kubernetes.Get(ctx, etcdKey, kubernetes.GetOptions{Revision: revision})
 	metrics.RecordEtcdRequest(verb, s.resource, err, start)
 	return resp, err
 }
@@ -187,8 +197,8 @@ func (s *Store) etcdKey(key string, recursive bool) (string, error) {
 }
 
 // allKeys is the range of the whole resource.
-func (s *Store) allKeys() keyRange {
-	return keysUnder(s.backendPrefix + strings.TrimSuffix(s.resourcePrefix, "/") + "/")
+func (s *Store) allKeys() conn.Range {
+	return conn.RangeOf(s.backendPrefix+strings.TrimSuffix(s.resourcePrefix, "/")+"/", true)
 }
 
 // checkNotOlder fails if a read at the revision is older than the client asked for.

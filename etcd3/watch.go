@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -20,7 +21,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/bookmark"
+	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/pause"
 )
 
@@ -43,14 +46,14 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 		store:  s,
 		opts:   opts,
 		result: make(chan watch.Event, watchBuffer),
-		watch: rangeWatch{
-			cluster:  s.cluster,
-			line:     s.cluster.revisions.timeline(),
-			keys:     rangeOf(etcdKey, opts.Recursive),
-			previous: !opts.WatchWithoutPrevKV,
-			onBreak:  s.giveUpWatch,
+		watch: conn.Watch{
+			Cluster:  s.cluster,
+			Timeline: s.cluster.Timeline(),
+			Keys:     conn.RangeOf(etcdKey, opts.Recursive),
+			Previous: !opts.WatchWithoutPrevKV,
+			OnBreak:  s.giveUpWatch,
 			// Previous values make a bulk deletion large, and no budget covers a client's watch.
-			wholeResponse: math.MaxInt32,
+			WholeResponse: math.MaxInt32,
 		},
 	}
 	initial := apiwatch.WantsInitialEvents(opts, after)
@@ -62,15 +65,30 @@ func (s *Store) Watch(ctx context.Context, key string, opts storage.ListOptions)
 	}
 	flowcontrol.WatchInitialized(ctx)
 	w.client, w.stop = context.WithCancel(ctx)
-	ctx, w.interrupt = context.WithCancel(w.client)
-	s.watches.start(w, func() error { return w.run(ctx, after, initial) })
+	go func() { w.finish(w.read(after, initial)) }()
 	return w, nil
+}
+
+// read lasts no longer than the store. After that the goroutine is the client's, until it has taken
+// the last event or left.
+func (w *watcher) read(after int64, initial bool) error {
+	s := w.store
+	if s.reading.Acquire(s.open, 1) != nil {
+		return nil
+	}
+	defer s.reading.Release(1)
+	s.watches.Store(w, nil)
+	defer s.watches.Delete(w)
+	ctx, interrupt := context.WithCancel(w.client)
+	defer interrupt()
+	defer context.AfterFunc(s.open, interrupt)()
+	return w.run(ctx, after, initial)
 }
 
 // RequestWatchProgress implements storage.Interface, for the watches opened through Watch.
 func (s *Store) RequestWatchProgress(context.Context) error {
-	for _, w := range s.watches.all() {
-		w.watch.progress.request()
+	for w := range s.watches.Range {
+		w.(*watcher).watch.RequestProgress()
 	}
 	return nil
 }
@@ -78,24 +96,24 @@ func (s *Store) RequestWatchProgress(context.Context) error {
 // giveUpWatch ends a client's watch that has had no stream for the whole timeout. On a 429 an
 // informer resumes, perhaps on a replica that can reach etcd.
 func (s *Store) giveUpWatch(cause error, down time.Duration) error {
-	if down < s.cluster.timeout {
+	if down < s.cluster.Timeout {
 		return nil
 	}
 	s.watchLog.Do(func() {
 		klog.Background().WithName("crowsnest").Error(cause, "etcd has not confirmed a client's watch; ending it", "resource", s.resource.String())
 	})
-	return apierrors.NewTooManyRequests(fmt.Sprintf("etcd has not confirmed the watch of %s for %v: %v", s.resource, s.cluster.timeout, cause), 1)
+	return apierrors.NewTooManyRequests(fmt.Sprintf("etcd has not confirmed the watch of %s for %v: %v", s.resource, s.cluster.Timeout, cause), 1)
 }
 
-// watcher turns the events of one rangeWatch into a client's.
+// watcher turns the events of one conn.Watch into a client's.
 type watcher struct {
 	store  *Store
 	opts   storage.ListOptions
-	watch  rangeWatch
+	watch  conn.Watch
 	result chan watch.Event
-	// client ends on Stop, or with the request. interrupt ends only the reading of etcd.
-	client          context.Context
-	stop, interrupt context.CancelFunc
+	// client ends on Stop, or with the request.
+	client context.Context
+	stop   context.CancelFunc
 	// midway is set while the client has part of the initial events or of a revision.
 	midway bool
 }
@@ -110,16 +128,16 @@ func (w *watcher) run(ctx context.Context, after int64, initial bool) (err error
 	}
 	if err == nil {
 		w.midway = false
-		err = w.watch.run(ctx, after, func(events []*mvccpb.Event, revision int64) error { return w.deliver(ctx, events, revision) })
+		err = w.watch.Run(ctx, after, func(events []*mvccpb.Event, revision int64) error { return w.deliver(ctx, events, revision) })
 	}
 	switch {
 	case ctx.Err() != nil && w.midway:
 		return apierrors.NewResourceExpired("the storage closed in the middle of the initial events or of a revision")
 	case ctx.Err() != nil:
 		return nil
-	case errors.Is(err, ErrCompacted):
+	case errors.Is(err, feed.ErrCompacted), errors.Is(err, rpctypes.ErrCompacted):
 		return apierrors.NewResourceExpired("The resourceVersion for the provided watch is too old.")
-	case errors.Is(err, ErrRestored), errors.Is(err, ErrOutOfOrder):
+	case errors.Is(err, feed.ErrRestored), errors.Is(err, feed.ErrOutOfOrder):
 		return apierrors.NewResourceExpired(err.Error())
 	}
 	return err
@@ -143,8 +161,8 @@ func (w *watcher) sendInitial(ctx context.Context, notOlderThan int64) (int64, e
 	if revision < notOlderThan {
 		return 0, apiwatch.TooLarge(w.opts.ResourceVersion, revision, 1)
 	}
-	c := &cursor{keys: w.watch.keys, revision: revision}
-	err = w.store.read(ctx, w.store.cluster.streams, c, 0, func(kvs []*mvccpb.KeyValue) error {
+	c := &conn.Cursor{Resource: w.store.resource, Keys: w.watch.Keys, Revision: revision}
+	err = w.store.cluster.Read(ctx, w.store.cluster.Streams, c, 0, func(kvs []*mvccpb.KeyValue) error {
 		for _, kv := range kvs {
 			obj, err := w.matching(ctx, kv, kv.ModRevision)
 			if err == nil && obj != nil {
@@ -192,7 +210,7 @@ func (w *watcher) translate(ctx context.Context, change *mvccpb.Event) (watch.Ev
 	}
 	created := !deleted && change.Kv.CreateRevision == revision
 	if !created && change.PrevKv == nil && !w.opts.WatchWithoutPrevKV {
-		return watch.Event{}, ErrCompacted
+		return watch.Event{}, feed.ErrCompacted
 	}
 	var now runtime.Object
 	var err error

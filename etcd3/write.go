@@ -183,7 +183,7 @@ func (w *write) UpdateOnce(ctx context.Context, from *storage.ObjState, obj runt
 func (w *write) DeleteOnce(ctx context.Context, from *storage.ObjState, out runtime.Object) (*storage.ObjState, bool, error) {
 	start := time.Now()
 	// kine recognizes a conditional deletion or update only if it reads the key on failure.
-	resp, err := w.store.cluster.requests.Kubernetes.OptimisticDelete(ctx, w.etcdKey, from.Rev, kubernetes.DeleteOptions{GetOnFailure: true})
+	resp, err := w.store.cluster.Requests.Kubernetes.OptimisticDelete(ctx, w.etcdKey, from.Rev, kubernetes.DeleteOptions{GetOnFailure: true})
 	w.record("delete", resp.Succeeded, err, start)
 	switch {
 	case err != nil:
@@ -210,7 +210,7 @@ func (w *write) put(ctx context.Context, verb string, plain []byte, expected int
 		}
 		start := time.Now()
 		options := kubernetes.PutOptions{GetOnFailure: w.retries || expected != 0, LeaseID: lease}
-		resp, err := s.cluster.requests.Kubernetes.OptimisticPut(ctx, w.etcdKey, stored, expected, options)
+		resp, err := s.cluster.Requests.Kubernetes.OptimisticPut(ctx, w.etcdKey, stored, expected, options)
 		w.record(verb, resp.Succeeded, err, start)
 		// Only this error proves that nothing was written, and goes away with a new lease.
 		if !first || !errors.Is(err, rpctypes.ErrLeaseNotFound) {

@@ -41,20 +41,6 @@ func (b *Buffer[T]) AppendTo(dst []T, from, to int64) []T {
 	return dst
 }
 
-// Search returns the first position whose item satisfies reached, or End. Once reached is true
-// of an item, it must be true of all later ones.
-func (b *Buffer[T]) Search(reached func(T) bool) int64 {
-	low, high := b.start, b.end
-	for low < high {
-		if middle := low + (high-low)/2; reached(*b.slot(middle)) {
-			high = middle
-		} else {
-			low = middle + 1
-		}
-	}
-	return low
-}
-
 // Push adds an item at End.
 func (b *Buffer[T]) Push(item T) {
 	b.makeRoom()

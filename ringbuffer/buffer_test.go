@@ -32,10 +32,6 @@ func TestBufferAgreesWithASlice(t *testing.T) {
 			if got := b.AppendTo(nil, b.Start(), b.End()); b.Start() != start || b.Len() != len(model) || !slices.Equal(got, model) {
 				t.Fatalf("seed %d: holds %v from %d, want %v from %d", seed, got, b.Start(), model, start)
 			}
-			target := start - 2 + rng.Int64N(int64(len(model))+4)
-			if got, want := b.Search(func(item int64) bool { return item >= target }), min(max(target, start), b.End()); got != want {
-				t.Fatalf("seed %d: searching for %d gave %d, want %d", seed, target, got, want)
-			}
 			if len(b.slots) > max(minCapacity, 4*len(model)) {
 				t.Fatalf("seed %d: %d slots for %d items", seed, len(b.slots), len(model))
 			}

@@ -3,6 +3,8 @@ package watchcache
 import (
 	"testing"
 	"testing/synctest"
+
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 func TestADigestNamesTheContentAtARevision(t *testing.T) {
@@ -10,7 +12,7 @@ func TestADigestNamesTheContentAtARevision(t *testing.T) {
 		write := func(labelSets ...string) *fixture {
 			f := start(t, testConfig(), 3)
 			for _, set := range labelSets {
-				f.put(newThing("ns/a", set))
+				f.put(things.New("ns/a", set))
 			}
 			return f
 		}

@@ -6,66 +6,66 @@ import (
 	"iter"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/endpoints/request"
-	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/internal/memory"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 // The tests run in synctest bubbles, which supply the clock and fail on a leaked goroutine.
 
 type thing = metav1.PartialObjectMetadata
 
-const prefix = "/things/"
+const prefix = things.Prefix
+
+// These are the limits of the cache's parts, as the docs state them.
+const (
+	broadBuffer, narrowBuffer = 128, 16
+	maxWatchWeight            = 10_000
+	maxRetaining              = 1024
+	maxKept, maxFrames        = 16, 16
+	maxTick, bulkPause        = time.Second, 2 * time.Second
+	indexSlot                 = 48
+)
+
+// metrics is made outside any bubble, and shared by all tests.
+var metrics = telemetry.Acquire(things.Config().Resource, memory.Default()).Cached(nil)
 
 func testConfig() Config {
 	return Config{
-		Resource: schema.GroupResource{Resource: "things"},
-		Prefix:   prefix,
-		NewFunc:  func() runtime.Object { return &thing{} },
-		GetAttrs: attrsOf,
-		ReadError: func(failures iter.Seq2[string, error]) error {
-			for key, err := range failures {
-				return apierrors.NewInternalError(fmt.Errorf("%s: %w", key, err))
-			}
-			return nil
+		ObjectConfig: things.Config(),
+		WatchOptions: WatchOptions{
+			Prefix: prefix, BookmarkInterval: time.Minute, MaxWatchers: 1000,
+			ReadError: func(failures iter.Seq2[string, error]) error {
+				for key, err := range failures {
+					return apierrors.NewInternalError(fmt.Errorf("%s: %w", key, err))
+				}
+				return nil
+			},
 		},
-		Budget:           NewBudget(64<<20, 30*time.Second),
-		HistoryWindow:    75 * time.Second,
-		HistoryMaxEvents: 100_000,
-		BookmarkInterval: time.Minute,
-		MaxWatchers:      1000,
+		History: HistoryLimits{Window: 75 * time.Second, MaxEvents: 100_000},
+		Budget:  memory.NewBudget(64 << 20), EncodedIdle: 30 * time.Second, Metrics: metrics,
 	}
 }
 
-// attrsOf offers generateName as the field "node".
-func attrsOf(obj runtime.Object) (labels.Set, fields.Set, error) {
-	o := obj.(*thing)
-	return o.Labels, fields.Set{"metadata.name": o.Name, "metadata.namespace": o.Namespace, "node": o.GenerateName}, nil
-}
+// held is the cache's memory of one kind.
+func (f *fixture) held(kind memory.Kind) int64 { return f.Stats().Memory[kind] }
 
-// newThing takes "namespace/name" and "a=b,c=d".
-func newThing(path, labelSet string) *thing {
-	namespace, name, _ := strings.Cut(path, "/")
-	set, err := labels.ConvertSelectorToLabelsMap(labelSet)
-	if err != nil {
-		panic(err)
-	}
-	return &thing{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: types.UID(path), Labels: set}}
+// borrow is a list that has come and gone.
+func (f *fixture) borrow(entries []*Entry) {
+	_, giveBack := f.Borrow(entries)
+	giveBack()
 }
-
-func keyOf(o *thing) string { return prefix + o.Namespace + "/" + o.Name }
 
 // fixture is a started cache and its writer.
 type fixture struct {
@@ -75,10 +75,10 @@ type fixture struct {
 }
 
 // start fills a cache at revision 1 with things named ns/0000 and so on, labelled n=0 and so on.
-func start(t *testing.T, config Config, things int) *fixture {
+func start(t *testing.T, config Config, objects int) *fixture {
 	f := &fixture{Cache: New(config), t: t}
-	for i := range things {
-		f.Load([]*Entry{f.entry(newThing(fmt.Sprintf("ns/%04d", i), fmt.Sprint("n=", i)), 1)})
+	for i := range objects {
+		f.Load([]*Entry{f.entry(things.New(fmt.Sprintf("ns/%04d", i), fmt.Sprint("n=", i)), 1)})
 	}
 	f.Start(1)
 	t.Cleanup(func() { f.close(nil) })
@@ -96,7 +96,7 @@ func (f *fixture) entry(o *thing, revision int64) *Entry {
 	f.t.Helper()
 	o = o.DeepCopy()
 	o.ResourceVersion = strconv.FormatInt(revision, 10)
-	e, err := f.NewEntry(keyOf(o), revision, 100, o)
+	e, err := f.NewEntry(things.Key(o), revision, 100, o)
 	if err != nil {
 		f.t.Fatal(err)
 	}
@@ -111,20 +111,20 @@ func (f *fixture) apply(revision int64, changes ...Change) {
 }
 
 // put writes the things in one new revision, and lets dispatch finish.
-func (f *fixture) put(things ...*thing) {
+func (f *fixture) put(objects ...*thing) {
 	f.t.Helper()
 	s := f.Snapshot()
 	var changes []Change
-	for _, o := range things {
-		changes = append(changes, Change{Key: keyOf(o), Revision: s.revision + 1, Entry: f.entry(o, s.revision+1), Created: s.Get(keyOf(o)) == nil})
+	for _, o := range objects {
+		changes = append(changes, Change{Key: things.Key(o), Revision: s.Revision() + 1, Entry: f.entry(o, s.Revision()+1), Created: s.Get(things.Key(o)) == nil})
 	}
-	f.apply(s.revision+1, changes...)
+	f.apply(s.Revision()+1, changes...)
 	synctest.Wait()
 }
 
 func (f *fixture) churn(revisions int) {
 	for range revisions {
-		f.put(newThing("ns/churn", ""))
+		f.put(things.New("ns/churn", ""))
 	}
 }
 
@@ -149,51 +149,6 @@ func (f *fixture) all() []*Entry {
 	return entries
 }
 
-func selectorOf(t *testing.T, key, label string) *Selector {
-	t.Helper()
-	parsed, err := labels.Parse(label)
-	if err != nil {
-		t.Fatal(err)
-	}
-	s, err := NewSelector(key, strings.HasSuffix(key, "/"), storage.SelectionPredicate{Label: parsed})
-	if err != nil {
-		t.Fatal(err)
-	}
-	return s
-}
-
-// absent is a selector of n requirements that every thing meets.
-func absent(name string, n int) string {
-	requirements := make([]string, n)
-	for i := range requirements {
-		requirements[i] = fmt.Sprintf("!%s%d", name, i)
-	}
-	return strings.Join(requirements, ",")
-}
-
-// probe is a label selector that counts its evaluations, and makes each wait for gate unless that is nil.
-type probe struct {
-	labels.Selector
-	evaluations atomic.Int64
-	gate        chan struct{}
-}
-
-func (p *probe) Matches(l labels.Labels) bool {
-	p.evaluations.Add(1)
-	if p.gate != nil {
-		<-p.gate
-	}
-	return p.Selector.Matches(l)
-}
-
-func probed(t *testing.T, key, label string) (*Selector, *probe) {
-	t.Helper()
-	s := selectorOf(t, key, label)
-	p := &probe{Selector: s.label}
-	s.label = p
-	return s, p
-}
-
 // overHTTP is the context of a request to a server that does not authenticate.
 func overHTTP(t *testing.T) context.Context {
 	return request.WithRequestInfo(t.Context(), &request.RequestInfo{})
@@ -203,7 +158,7 @@ func overHTTP(t *testing.T) context.Context {
 func drain(w *Watcher) []string {
 	var events []string
 	for {
-		if len(w.result) == 0 {
+		if len(w.ResultChan()) == 0 {
 			synctest.Wait()
 		}
 		select {

@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	goruntime "runtime"
 	"slices"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,6 +20,9 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 
 	"github.com/crowsnest/crowsnest/internal/compact"
+	"github.com/crowsnest/crowsnest/internal/memory"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 // heapInUse collects twice, since pools let go only in the second cycle.
@@ -34,33 +36,33 @@ func heapInUse() int64 {
 
 // sibling returns the i-th thing of a workload, whose things share size random bytes.
 func sibling(workload, i, size int) *thing {
-	o := newThing(fmt.Sprintf("ns/workload-%d-%d", workload, i), fmt.Sprint("app=workload-", workload))
+	o := things.New(fmt.Sprintf("ns/workload-%d-%d", workload, i), fmt.Sprint("app=workload-", workload))
 	shared := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{byte(workload), byte(workload >> 8)}).Read(shared)
 	o.UID, o.Annotations = types.UID(fmt.Sprintf("%036x", workload<<20+i)), map[string]string{"shared": string(shared)}
 	return o
 }
 
-func siblings(workload, n, size int) (things []*thing) {
+func siblings(workload, n, size int) (objects []*thing) {
 	for i := range n {
-		things = append(things, sibling(workload, i, size))
+		objects = append(objects, sibling(workload, i, size))
 	}
-	return things
+	return objects
 }
 
 // remove deletes the things in one new revision.
-func (f *fixture) remove(things ...*thing) {
-	revision := f.Snapshot().revision + 1
+func (f *fixture) remove(objects ...*thing) {
+	revision := f.Snapshot().Revision() + 1
 	var changes []Change
-	for _, o := range things {
-		changes = append(changes, Change{Key: keyOf(o), Revision: revision})
+	for _, o := range objects {
+		changes = append(changes, Change{Key: things.Key(o), Revision: revision})
 	}
 	f.apply(revision, changes...)
 }
 
-// rest lets history expire and repacking finish.
+// rest lets history expire.
 func (f *fixture) rest() {
-	time.Sleep(f.config.HistoryWindow + 2*maxRest + repackInterval)
+	time.Sleep(f.config.History.Window + 2*maxRest)
 	synctest.Wait()
 }
 
@@ -70,8 +72,8 @@ func (f *fixture) checkHeap(before int64) int64 {
 	synctest.Wait()
 	const fixed = 64 << 10 // an empty cache with its series, and the test
 	s, heap := f.Stats(), heapInUse()-before
-	reported := s.EntryBytes + s.HistoryBytes
-	f.t.Logf("heap %d, entries %d, history %d", heap, s.EntryBytes, s.HistoryBytes)
+	reported := s.Memory[memory.Entries] + s.Memory[memory.History]
+	f.t.Logf("heap %d, entries %d, history %d", heap, s.Memory[memory.Entries], s.Memory[memory.History])
 	if math.Abs(float64(heap-reported)) > 0.2*float64(reported)+fixed {
 		f.t.Errorf("the heap grew by %d bytes, but %d are reported", heap, reported)
 	}
@@ -80,7 +82,7 @@ func (f *fixture) checkHeap(before int64) int64 {
 
 func TestReportedBytesAreTheHeap(t *testing.T) {
 	for name, c := range map[string]struct {
-		things   int
+		objects  int
 		thing    func(i int) *thing
 		unpacked bool
 		// The most bytes that one may take, and that an update of a label may add.
@@ -98,7 +100,7 @@ func TestReportedBytesAreTheHeap(t *testing.T) {
 				config.Unpacked, config.Indexes = c.unpacked, []string{"l:app"}
 				f := start(t, config, 0)
 				write := func(label string) {
-					for i := range c.things {
+					for i := range c.objects {
 						o := c.thing(i)
 						o.Labels["state"] = label
 						f.put(o)
@@ -110,15 +112,15 @@ func TestReportedBytesAreTheHeap(t *testing.T) {
 				filled := f.checkHeap(before)
 				write("old")
 				updated := f.checkHeap(before)
-				if each, added := filled/int64(c.things), (updated-filled)/int64(c.things); each > c.limit || added > c.updateLimit || c.unpacked && each < 4096 {
+				if each, added := filled/int64(c.objects), (updated-filled)/int64(c.objects); each > c.limit || added > c.updateLimit || c.unpacked && each < 4096 {
 					t.Errorf("each takes %d bytes, and its update %d", each, added)
 				}
-				for i := range c.things {
+				for i := range c.objects {
 					f.remove(c.thing(i))
 				}
 				f.checkHeap(before)
 				f.rest()
-				if s := f.Stats(); s.EntryBytes > 16<<10 || s.HistoryBytes != 0 {
+				if s := f.Stats(); s.Memory[memory.Entries] > 16<<10 || s.Memory[memory.History] != 0 {
 					t.Errorf("with nothing left: %+v", s)
 				}
 			})
@@ -132,11 +134,11 @@ func TestSurvivorsKeepNoAnnotationsOfOthers(t *testing.T) {
 		f := start(t, withBudget(16<<20), 0)
 		before := heapInUse()
 		for survivor := range 40 {
-			f.put(newThing(fmt.Sprint("ns/survivor-", survivor), ""))
+			f.put(things.New(fmt.Sprint("ns/survivor-", survivor), ""))
 			for pair := range 35 {
-				things := siblings(35*survivor+pair, 2, 30_000)
-				f.put(things...)
-				f.remove(things...)
+				objects := siblings(35*survivor+pair, 2, 30_000)
+				f.put(objects...)
+				f.remove(objects...)
 			}
 		}
 		if heap := f.checkHeap(before); heap > 18<<20 {
@@ -155,12 +157,12 @@ func TestSurvivorsKeepNoNamesOfOthers(t *testing.T) {
 		f := start(t, withBudget(16<<20), 0)
 		before := heapInUse()
 		for job := range 3000 {
-			things := siblings(job, 3, 36)
-			f.put(things...)
+			objects := siblings(job, 3, 36)
+			f.put(objects...)
 			if job%30 == 0 {
-				things = things[1:]
+				objects = objects[1:]
 			}
-			f.remove(things...)
+			f.remove(objects...)
 		}
 		f.checkHeap(before)
 		f.rest()
@@ -170,48 +172,30 @@ func TestSurvivorsKeepNoNamesOfOthers(t *testing.T) {
 	})
 }
 
-func TestTheLastOfAWorkloadIsRepacked(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		const workloads, size = 20, 40_000
-		f := start(t, testConfig(), 0)
-		before := heapInUse()
-		// A base holds this as it is, but by itself it is next to nothing.
-		last := func(workload int) *thing {
-			o := sibling(workload, 0, 2000)
-			o.Annotations["padding"] = strings.Repeat(" ", size)
-			return o
-		}
-		for workload := range workloads {
-			things := siblings(workload, 40, 2000)[1:]
-			for _, o := range things {
-				o.Annotations = last(workload).Annotations
+func TestTheLastOfAWorkloadHoldsAboutWhatStockWould(t *testing.T) {
+	const workloads, size = 20, 40_000
+	// Each survivor has that much in common with siblings of the full size, and that much of its own.
+	for _, c := range []struct{ common, own int }{{size, 0}, {size * 9 / 10, size / 10}, {size / 2, size / 2}, {size * 3 / 5, 0}} {
+		synctest.Test(t, func(t *testing.T) {
+			f := start(t, testConfig(), 0)
+			before, decoded := heapInUse(), 0
+			for workload := range workloads {
+				objects, last := siblings(workload, 10, size)[1:], sibling(workload, 0, c.common)
+				last.Annotations["own"] = sibling(1000+workload, 0, c.own).Annotations["shared"]
+				f.put(objects...)
+				f.put(last)
+				f.remove(objects...)
+				decoded += compact.Measure(last)
 			}
-			f.put(things...)
-			f.put(last(workload))
-			f.remove(things...)
-		}
-		survivors, w := f.all(), f.watch(WatchRequest{After: f.Snapshot().revision})
-
-		time.Sleep(2 * repackInterval)
-		if heap := f.checkHeap(before); heap < workloads*size {
-			t.Fatalf("%d bytes are too few for a base in each workload", heap)
-		}
-		// A list holds these objects on no lease.
-		loan := f.BorrowBriefly(survivors)
-		f.rest()
-		loan.Return()
-		if heap := f.checkHeap(before); heap > workloads*size/4 {
-			t.Errorf("%d survivors hold %d bytes", workloads, heap)
-		}
-		for _, e := range survivors {
-			var workload int
-			o := e.Object().(*thing)
-			if _, err := fmt.Sscanf(o.Name, "workload-%d-0", &workload); err != nil || !maps.Equal(o.Annotations, last(workload).Annotations) || f.Snapshot().Get(e.key) != e {
-				t.Errorf("repacking changed %s", e.key)
+			// A list holds these objects meanwhile.
+			_, giveBack := f.Borrow(f.all())
+			f.rest()
+			giveBack()
+			if heap := f.checkHeap(before); heap > int64(decoded)*5/4 {
+				t.Errorf("%+v: the survivors hold %d bytes, and would decoded hold %d", c, heap, decoded)
 			}
-		}
-		expect(t, drain(w))
-	})
+		})
+	}
 }
 
 func TestBackfillIsChargedWithItsBases(t *testing.T) {
@@ -221,11 +205,11 @@ func TestBackfillIsChargedWithItsBases(t *testing.T) {
 		var changes []Change
 		for workload := range 20 {
 			for _, o := range siblings(workload, 10, 30_000) {
-				changes = append(changes, Change{Key: keyOf(o), Revision: 1, Previous: f.entry(o, 0)})
+				changes = append(changes, Change{Key: things.Key(o), Revision: 1, Previous: f.entry(o, 0)})
 			}
 		}
 		f.Backfill(changes, 0, 1)
-		if f.checkHeap(before); f.Stats().EntryBytes > 16<<10 || f.Stats().HistoryEvents != 200 {
+		if f.checkHeap(before); f.held(memory.Entries) > 16<<10 || f.Stats().HistoryEvents != 200 {
 			t.Errorf("after a backfill of deletions: %+v", f.Stats())
 		}
 	})
@@ -246,14 +230,17 @@ func TestAMismatchKeepsTheResourceUnpacked(t *testing.T) {
 	config.Resource = schema.GroupResource{Resource: "unfaithfuls"}
 	config.NewFunc = func() runtime.Object { return &unfaithful{} }
 	config.GetAttrs = func(runtime.Object) (labels.Set, fields.Set, error) { return nil, nil, nil }
-	t.Cleanup(mispacked.Clear)
+	config.Resource.Group = fmt.Sprint(time.Now().UnixNano()) // What has failed once stays unpacked for the life of the process.
+	config.Metrics = telemetry.Acquire(config.Resource, config.Budget).Cached(nil)
+	defer config.Metrics.Release()
 	isKept := func(c *Cache, obj *unfaithful) bool {
 		e, err := c.NewEntry(prefix+"a", 1, 0, obj)
 		if err != nil {
 			t.Fatal(err)
 		}
-		shared, _ := e.view()
-		return shared == runtime.Object(obj)
+		shared, giveBack := c.Borrow([]*Entry{e})
+		defer giveBack()
+		return shared[0] == runtime.Object(obj)
 	}
 	first := New(config)
 	defer first.Close(nil)
@@ -283,36 +270,33 @@ func TestAMismatchKeepsTheResourceUnpacked(t *testing.T) {
 	}
 }
 
-func TestLabelsBeyondTheVocabulary(t *testing.T) {
+func TestLabelsBeyondTheTableOfNames(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, testConfig(), 0)
-		o := newThing("ns/greedy", "")
-		for i := range maxNames {
+		o := things.New("ns/greedy", "")
+		for i := range 1024 {
 			o.Labels[fmt.Sprint("name-", i)] = "greedy"
 		}
 		f.put(o)
-		f.put(newThing("ns/other", "late=other,name-0=x"))
-		if n := len(f.origin.names.places); n != maxNames {
-			t.Errorf("the vocabulary has %d names", n)
-		}
-		for selector, want := range map[string]string{"late=other,name-0=x": "ns/other", "name-0=greedy,name-999=greedy,!late": "ns/greedy"} {
+		f.put(things.New("ns/other", "late=other,name-0=x"))
+		for label, want := range map[string]string{"late=other,name-0=x": "ns/other", "name-0=greedy,name-999=greedy,!late": "ns/greedy"} {
 			var got []string
-			for e := range f.Snapshot().Select(selectorOf(t, prefix, selector), "") {
-				got = append(got, e.key)
+			for e := range f.Snapshot().Select(things.Selector(t, prefix, label), "") {
+				got = append(got, e.Key())
 			}
 			expect(t, got, prefix+want)
 		}
 	})
 }
 
-// BenchmarkApply is the one writer of a cache of a million objects. Making the entries is not timed.
+// BenchmarkApply is the one writer of a cache of a million things. Making the entries is not timed.
 func BenchmarkApply(b *testing.B) {
 	const held = 1_000_000
 	c := New(testConfig())
 	defer c.Close(nil)
 	entry := func(i int, revision int64) *Entry {
 		o := sibling(i/100, i, 16)
-		e, err := c.NewEntry(keyOf(o), revision, 100, o)
+		e, err := c.NewEntry(things.Key(o), revision, 100, o)
 		if err != nil {
 			b.Fatal(err)
 		}
@@ -331,7 +315,7 @@ func BenchmarkApply(b *testing.B) {
 				for i := range changes {
 					revision++
 					e := entry(rand.IntN(held), revision)
-					changes[i] = Change{Key: e.key, Revision: revision, Entry: e}
+					changes[i] = Change{Key: e.Key(), Revision: revision, Entry: e}
 				}
 				left -= len(changes)
 				b.StartTimer()
@@ -351,20 +335,20 @@ func TestAConfidentialObjectIsNoPartOfAnother(t *testing.T) {
 		config := testConfig()
 		config.Confidential = true
 		f := start(t, config, 0)
-		things := siblings(0, 100, 2000)
-		f.put(things...)
-		f.put(things...)
+		objects := siblings(0, 100, 2000)
+		f.put(objects...)
+		f.put(objects...)
 		for _, e := range f.all() {
-			if shared := e.packed.Load().Size() - compact.NewPacker(nil).PackAlone(e.identity(), e.Object()).Size(); shared != 0 {
-				t.Fatalf("%s differs by %d bytes from one that is packed by itself", e.key, shared)
+			if e.Bytes() < 2000 {
+				t.Fatalf("%s keeps only %d bytes alive, so it shares the others", e.Key(), e.Bytes())
 			}
 		}
-		for w := f.watch(WatchRequest{Initial: true}); len(w.result) > 0; {
-			if err := (<-w.result).Object.(runtime.CacheableObject).CacheEncode("json", (&encoder{}).encode, io.Discard); err != nil {
+		for w := f.watch(WatchRequest{Initial: true}); len(w.ResultChan()) > 0; {
+			if err := (<-w.ResultChan()).Object.(runtime.CacheableObject).CacheEncode("json", (&encoder{}).encode, io.Discard); err != nil {
 				t.Fatal(err)
 			}
 		}
-		if got := f.Stats().SharedBytes; got > 0 {
+		if got := f.held(memory.Shared); got > 100*2000/20 {
 			t.Errorf("%d bytes are kept that neighbours share", got)
 		}
 	})

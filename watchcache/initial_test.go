@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/internal/memory"
 )
 
 // readInitial encodes n initial events, and returns each Write and each error.
@@ -40,11 +42,11 @@ func TestInitialFramesAreEncodedOnceAndKeptCompressed(t *testing.T) {
 			clients.Go(func() { expect(t, readInitial(w, n, "json", e.encode), want...) })
 		}
 		clients.Wait()
-		if stats := f.Stats(); e.calls.Load() != n || stats.FrameBytes != 0 || stats.SharedBytes == 0 || stats.SharedBytes > n*900/5 {
+		if stats := f.Stats(); e.calls.Load() != n || stats.Memory[memory.Frames] != 0 || stats.Memory[memory.Shared] == 0 || stats.Memory[memory.Shared] > n*900/5 {
 			t.Errorf("%d encodes; %+v", e.calls.Load(), stats)
 		}
 		time.Sleep(time.Minute)
-		if held := f.Stats().SharedBytes; held != 0 {
+		if held := f.held(memory.Shared); held != 0 {
 			t.Errorf("%d bytes of idle frames remain", held)
 		}
 	})

@@ -16,19 +16,22 @@ import (
 	"k8s.io/apimachinery/pkg/sharding"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 // model is the resource as a list of plain maps, one for each revision.
 type model []map[string]*thing
 
-// query is a selector as the model evaluates it: with upstream's predicate, on whole objects.
+// query is a selector as the model evaluates it: with upstream's predicate, on whole things.
 type query struct {
 	key       string
 	predicate storage.SelectionPredicate
 }
 
 func (q query) matches(o *thing) bool {
-	if o == nil || keyOf(o) != q.key && (!strings.HasSuffix(q.key, "/") || !strings.HasPrefix(keyOf(o), q.key)) {
+	if o == nil || things.Key(o) != q.key && (!strings.HasSuffix(q.key, "/") || !strings.HasPrefix(things.Key(o), q.key)) {
 		return false
 	}
 	matches, err := q.predicate.Matches(o)
@@ -100,11 +103,11 @@ func (s *simulation) path() string {
 
 func (s *simulation) query() (query, *Selector) {
 	q := query{key: pick(s.rng, prefix, prefix, prefix+"ns1/", prefix+s.path())}
-	q.predicate.GetAttrs = attrsOf
+	q.predicate.GetAttrs = things.Config().GetAttrs
 	q.predicate.Label, _ = labels.Parse(pick(s.rng, "", "", "a=1", "a=2,b=1", "a in (0,2)", "b notin (1)", "!b", "b=", "c=1"))
 	if s.rng.IntN(4) == 0 {
 		// This changes nothing but who evaluates the selector.
-		padding, _ := labels.ParseToRequirements(absent("x", maxSharedWeight+1))
+		padding, _ := labels.ParseToRequirements(things.Absent("x", selector.MaxLightWeight+1))
 		q.predicate.Label = q.predicate.Label.Add(padding...)
 	}
 	q.predicate.Field = fields.ParseSelectorOrDie(pick(s.rng, "", "", "", "node=x", "node=", "node!=x", "metadata.namespace=ns2"))
@@ -114,11 +117,11 @@ func (s *simulation) query() (query, *Selector) {
 	case 1:
 		q.predicate.ShardSelector, _ = sharding.NewShardRangeSelector(pick(s.rng, "object.metadata.uid", "object.metadata.namespace"), s.rng.IntN(2), 2)
 	}
-	selector, err := NewSelector(q.key, strings.HasSuffix(q.key, "/"), q.predicate)
+	sel, err := NewSelector(q.key, strings.HasSuffix(q.key, "/"), q.predicate)
 	if err != nil {
 		s.t.Fatal(err)
 	}
-	return q, selector
+	return q, sel
 }
 
 // write applies a few revisions at once, of which some are empty and some have many keys.
@@ -135,7 +138,7 @@ func (s *simulation) write() {
 			if !change.Created && s.rng.IntN(4) == 0 {
 				delete(state, change.Key)
 			} else {
-				o := newThing(path, fmt.Sprint("a=", s.rng.IntN(3), pick(s.rng, "", ",b=1", ",b=")))
+				o := things.New(path, fmt.Sprint("a=", s.rng.IntN(3), pick(s.rng, "", ",b=1", ",b=")))
 				o.GenerateName, o.ResourceVersion = pick(s.rng, "", "x", "y"), strconv.FormatInt(revision, 10)
 				state[change.Key], change.Entry = o, s.entry(o, revision)
 			}
@@ -147,11 +150,11 @@ func (s *simulation) write() {
 }
 
 func (s *simulation) open() {
-	q, selector := s.query()
+	q, sel := s.query()
 	c := &client{query: q, after: s.revision(), slow: s.rng.IntN(3) == 0}
-	request := WatchRequest{Selector: selector, Bookmarks: true}
+	request := WatchRequest{Selector: sel, Bookmarks: true}
 	if s.rng.IntN(2) == 0 {
-		s.Index(selector)
+		s.Index(sel)
 		request.Initial, request.EndBookmark = true, true
 		c.want = append(s.model.list(q, c.after, ""), fmt.Sprint("END ", c.after))
 	} else {
@@ -168,10 +171,10 @@ func (s *simulation) open() {
 }
 
 func (s *simulation) list() {
-	q, selector := s.query()
-	s.Index(selector)
+	q, sel := s.query()
+	s.Index(sel)
 	revision, from := max(1, s.revision()-s.rng.Int64N(15)), pick(s.rng, "", prefix+s.path())
-	snapshot := s.At(revision)
+	snapshot := s.Rewind(revision, s.Everything(), 0)
 	if floor, _ := s.HistoryFloor(); snapshot == nil {
 		if revision >= floor {
 			s.t.Fatalf("no snapshot of %d with history back to %d", revision, floor)
@@ -179,16 +182,16 @@ func (s *simulation) list() {
 		return
 	}
 	whole := snapshot
-	if rewound := s.Rewind(revision, selector, 0); rewound != nil && s.rng.IntN(2) == 0 {
+	if rewound := s.Rewind(revision, sel, 0); rewound != nil && s.rng.IntN(2) == 0 {
 		snapshot = rewound
 	}
 	s.Keep(snapshot)
 	var got []string
-	for e := range snapshot.Select(selector, from) {
+	for e := range snapshot.Select(sel, from) {
 		got = append(got, describeThing(watch.Added, e.Object().(*thing)))
 	}
 	expect(s.t, got, s.model.list(q, revision, from)...)
-	if got, want := whole.Count(selector, from), len(s.model.list(query{key: q.key}, revision, from)); got != want {
+	if got, want := whole.Count(sel, from), len(s.model.list(query{key: q.key}, revision, from)); got != want {
 		s.t.Fatalf("counted %d keys, want %d", got, want)
 	}
 }
@@ -222,12 +225,12 @@ func TestCacheAgreesWithTheModel(t *testing.T) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				config, roomy := testConfig(), seed%3 != 0
-				config.BookmarkInterval, config.HistoryWindow = 2*time.Second, time.Hour
+				config.BookmarkInterval, config.History.Window = 2*time.Second, time.Hour
 				if seed%2 == 0 {
 					config.Indexes = []string{storage.FieldIndex("node")}
 				}
 				if !roomy {
-					config.HistoryMaxEvents = 100
+					config.History.MaxEvents = 100
 				}
 				s := &simulation{fixture: start(t, config, 0), rng: rand.New(rand.NewPCG(seed, 0)), model: model{nil, {}}}
 				for range 300 {

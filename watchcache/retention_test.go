@@ -10,14 +10,18 @@ import (
 
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/endpoints/request"
+
+	"github.com/crowsnest/crowsnest/internal/memory"
+	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 // flood rewrites things in another namespace, several times the budget of these tests.
-func (f *fixture) flood(things int) (versions []weak.Pointer[Entry]) {
+func (f *fixture) flood(objects int) (versions []weak.Pointer[Entry]) {
 	for i := range 60 {
-		o := noisy(fmt.Sprint("busy/", i%things), 128<<10)
+		o := noisy(fmt.Sprint("busy/", i%objects), 128<<10)
 		f.put(o)
-		versions = append(versions, weak.Make(f.Snapshot().Get(keyOf(o))))
+		versions = append(versions, weak.Make(f.Snapshot().Get(things.Key(o))))
 	}
 	time.Sleep(3 * maxTick)
 	return versions
@@ -34,15 +38,15 @@ func TestANeighboursWritesEndNoWatch(t *testing.T) {
 		"starting":          {key: prefix + "ns/", initial: true, before: 3},
 		"starting by label": {key: prefix, label: "n!=noisy", initial: true, before: 3},
 		"lagging":           {key: prefix + "ns/", before: own},
-		"self-served":       {key: prefix + "ns/", label: absent("x", maxSharedWeight+1), before: own},
-		"heavy selector":    {key: prefix, label: "mine=1," + absent("x", maxSharedWeight), before: own},
+		"self-filtering":    {key: prefix + "ns/", label: things.Absent("x", selector.MaxLightWeight+1), before: own},
+		"heavy selector":    {key: prefix, label: "mine=1," + things.Absent("x", selector.MaxLightWeight), before: own},
 		"live and paused":   {key: prefix + "ns/", before: 3, size: 64 << 10},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f := start(t, withBudget(2<<20), own)
 				versions := f.flood(30)
-				w := f.watch(WatchRequest{Selector: selectorOf(t, c.key, c.label), Initial: c.initial, After: f.Snapshot().revision})
+				w := f.watch(WatchRequest{Selector: things.Selector(t, c.key, c.label), Initial: c.initial, After: f.Snapshot().Revision()})
 				want := c.before + 1
 				if c.initial {
 					want += own
@@ -66,7 +70,7 @@ func TestANeighboursWritesEndNoWatch(t *testing.T) {
 					t.Errorf("%d events, ending in %.80q; want %d", len(got), lastOf(got, 2), want)
 				}
 				time.Sleep(2 * maxTick)
-				if stats := f.Stats(); stats.Live != 1 || stats.SnapshotBytes != 0 {
+				if stats := f.Stats(); stats.Live != 1 || stats.Memory[memory.Snapshots] != 0 {
 					t.Errorf("afterwards: %+v", stats)
 				}
 			})
@@ -79,10 +83,10 @@ func TestAWatcherThatWaitsForItsClientHoldsNoneOfANeighboursEvents(t *testing.T)
 		const own = 2 * narrowBuffer
 		f := start(t, withBudget(2<<20), 0)
 		for range own {
-			f.put(newThing("ns/a", "mine=1"))
+			f.put(things.New("ns/a", "mine=1"))
 		}
 		versions := f.rewrite(8, 128<<10, func() {})
-		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "mine=1"), After: 1})
+		w := f.watch(WatchRequest{Selector: things.Selector(t, prefix, "mine=1"), After: 1})
 		f.flood(1)
 		if got := alive(versions[:len(versions)-1]); got > 0 {
 			t.Errorf("%d of the neighbour's versions are alive", got)
@@ -96,11 +100,11 @@ func TestAWatcherThatWaitsForItsClientHoldsNoneOfANeighboursEvents(t *testing.T)
 func TestOneUserCannotTakeAllQueues(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		config := testConfig()
-		config.MaxWatchers, config.HistoryMaxEvents = 2*maxRetaining, 3*narrowBuffer
+		config.MaxWatchers, config.History.MaxEvents = 2*maxRetaining, 3*narrowBuffer
 		f := start(t, config, 0)
 		watchAs := func(name string) *Watcher {
 			ctx := request.WithUser(t.Context(), &user.DefaultInfo{Name: name})
-			w, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, "owner="+name), After: f.Snapshot().revision})
+			w, err := f.Watch(ctx, WatchRequest{Selector: things.Selector(t, prefix, "owner="+name), After: f.Snapshot().Revision()})
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -108,7 +112,7 @@ func TestOneUserCannotTakeAllQueues(t *testing.T) {
 		}
 		stall := func(name string) {
 			for range 2 * narrowBuffer {
-				f.put(newThing("ns/"+name, "owner="+name))
+				f.put(things.New("ns/"+name, "owner="+name))
 			}
 			f.flood(1)
 		}
@@ -128,12 +132,12 @@ func TestTheWatcherThatRetainsMostGivesWay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const budget = 2 << 20
 		f := start(t, withBudget(budget), 2*broadBuffer)
-		modest := f.watch(WatchRequest{Selector: selectorOf(t, prefix+"ns/", ""), Initial: true})
-		greedy := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "!none"), Initial: true})
+		modest := f.watch(WatchRequest{Selector: things.Selector(t, prefix+"ns/", ""), Initial: true})
+		greedy := f.watch(WatchRequest{Selector: things.Selector(t, prefix, "!none"), Initial: true})
 		f.churn(5)
 		versions := f.flood(1)
 		synctest.Wait()
-		if got, used := alive(versions), f.config.Budget.ledger.Used(); got > f.Stats().HistoryEvents+1 || used > budget {
+		if got, used := alive(versions), f.config.Budget.Used(); got > f.Stats().HistoryEvents+1 || used > budget {
 			t.Errorf("%d versions are alive, and %d bytes in use", got, used)
 		}
 		expect(t, lastOf(drain(greedy), 2), "ERROR 410", "closed")
@@ -145,22 +149,22 @@ func TestRetainedEventsAreThoseOfAPromptWatcher(t *testing.T) {
 	for seed := range uint64(20) {
 		synctest.Test(t, func(t *testing.T) {
 			rng, config := rand.New(rand.NewPCG(seed, 0)), testConfig()
-			config.HistoryMaxEvents = 200
+			config.History.MaxEvents = 200
 			f := start(t, config, 0)
-			own := WatchRequest{Selector: selectorOf(t, prefix+"ns0/", "a=1"), After: 1}
+			own := WatchRequest{Selector: things.Selector(t, prefix+"ns0/", "a=1"), After: 1}
 			prompt, slow := f.watch(own), f.watch(own)
 			var want, got []string
 			for range 600 {
-				var things []*thing
+				var objects []*thing
 				for i := range 1 + rng.IntN(10) {
-					things = append(things, newThing(fmt.Sprintf("ns%d/%d", rng.IntN(20), i), fmt.Sprint("a=", rng.IntN(2))))
+					objects = append(objects, things.New(fmt.Sprintf("ns%d/%d", rng.IntN(20), i), fmt.Sprint("a=", rng.IntN(2))))
 				}
-				f.put(things...)
+				f.put(objects...)
 				want = append(want, drain(prompt)...)
 				if rng.IntN(20) == 0 {
 					time.Sleep(maxTick)
-					for n := rng.IntN(6); n > 0 && len(slow.result) > 0; n-- {
-						got = append(got, describe(<-slow.result))
+					for n := rng.IntN(6); n > 0 && len(slow.ResultChan()) > 0; n-- {
+						got = append(got, describe(<-slow.ResultChan()))
 					}
 				}
 			}

@@ -10,19 +10,24 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/crowsnest/crowsnest/internal/memory"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
+	"github.com/crowsnest/crowsnest/watchcache/internal/things"
 )
 
 func TestAQuietWatcherOutlivesHistoryAndGetsBookmarks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		config := testConfig()
-		config.HistoryMaxEvents = 5
+		config.History.MaxEvents = 5
 		f := start(t, config, 0)
-		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "a=1"), Initial: true, EndBookmark: true, Bookmarks: true})
+		w := f.watch(WatchRequest{Selector: things.Selector(t, prefix, "a=1"), Initial: true, EndBookmark: true, Bookmarks: true})
 		f.churn(50)
 		time.Sleep(61 * time.Second)
 		f.apply(60)
 		time.Sleep(61 * time.Second)
-		f.put(newThing("ns/x", "a=1"))
+		f.put(things.New("ns/x", "a=1"))
 		expect(t, drain(w), "END 1", "BOOKMARK 51", "BOOKMARK 60", "ADDED ns/x@61 {a=1}")
 	})
 }
@@ -33,7 +38,7 @@ func TestDelayedBookmarksKeepUpOnlyWithEvents(t *testing.T) {
 		config.BookmarkDelay = 130 * time.Second
 		f := start(t, config, 0)
 		f.apply(5)
-		w := f.watch(WatchRequest{Selector: selectorOf(t, prefix, "a=1"), After: 5, Bookmarks: true})
+		w := f.watch(WatchRequest{Selector: things.Selector(t, prefix, "a=1"), After: 5, Bookmarks: true})
 		f.apply(10)
 		time.Sleep(61 * time.Second)
 		f.churn(1)
@@ -53,7 +58,7 @@ func TestALaggingWatcherExpiresWithHistory(t *testing.T) {
 			t.Fatalf("the paused watcher got %d events, ending in %v", len(got), lastOf(got, 2))
 		}
 		time.Sleep(10 * time.Second)
-		if stats := f.Stats(); stats.Live != 1 || stats.Lagging != 0 || stats.HistoryBytes != 0 {
+		if stats := f.Stats(); stats.Live != 1 || stats.Lagging != 0 || stats.Memory[memory.History] != 0 {
 			t.Errorf("the stuck watcher still holds something: %+v", stats)
 		}
 		expect(t, lastOf(drain(stuck), 3), fmt.Sprintf("MODIFIED ns/churn@%d {}", broadBuffer+1), "ERROR 410", "closed")
@@ -88,13 +93,13 @@ func TestCloseIsCleanOnlyWhereAClientCanResume(t *testing.T) {
 		midInitial := f.watch(WatchRequest{Initial: true})
 		between := f.watch(WatchRequest{After: 1})
 		f.churn(broadBuffer + 5)
-		midRevision := f.watch(WatchRequest{After: f.Snapshot().revision})
+		midRevision := f.watch(WatchRequest{After: f.Snapshot().Revision()})
 		var many []*thing
 		for i := range 2 * broadBuffer {
-			many = append(many, newThing(fmt.Sprint("other/", i), ""))
+			many = append(many, things.New(fmt.Sprint("other/", i), ""))
 		}
 		f.put(many...)
-		idle := f.watch(WatchRequest{After: f.Snapshot().revision})
+		idle := f.watch(WatchRequest{After: f.Snapshot().Revision()})
 		f.close(nil)
 
 		expect(t, drain(idle), "closed")
@@ -120,31 +125,16 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		config.MaxWatchers = 3
 		f := start(t, config, 2*broadBuffer)
 		ctx, cancel := context.WithCancel(overHTTP(t))
-		for i, label := range []string{"", "a in (1,2)", "b=1," + absent("x", maxSharedWeight), "c=1"} {
-			_, err := f.Watch(ctx, WatchRequest{Selector: selectorOf(t, prefix, label), Initial: true, Bookmarks: true})
+		for i, label := range []string{"", "a in (1,2)", "b=1," + things.Absent("x", selector.MaxLightWeight), "c=1"} {
+			_, err := f.Watch(ctx, WatchRequest{Selector: things.Selector(t, prefix, label), Initial: true, Bookmarks: true})
 			if refused := apierrors.IsTooManyRequests(err); refused != (i == 3) {
 				t.Fatalf("watcher %d: %v", i, err)
 			}
 		}
 		cancel()
 		synctest.Wait()
-		if d := f.dispatcher; d.census() != [ended]int{} || len(d.audience.groups)+len(d.audience.scopes)+len(d.behind) > 0 {
-			t.Errorf("left behind: %v, %+v", d.census(), d.audience)
-		}
-	})
-}
-
-func TestAnEventIsOfferedToFewOfManySelectors(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		f := start(t, testConfig(), 0)
-		for i := range 300 {
-			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"ns/", fmt.Sprint("app=web,job=", i))})
-			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, fmt.Sprintf("%sns%d/", prefix, i), "app=web")})
-			f.watch(WatchRequest{After: 1, Selector: selectorOf(t, fmt.Sprint(prefix, "ns/", i), "")})
-		}
-		ev := &event{before: f.entry(newThing("ns/7", "app=web,job=7"), 2), after: f.entry(newThing("ns/7", "app=web,job=8"), 3)}
-		if found := f.dispatcher.audience.find(nil, ev); len(found) < 3 || len(found) > 5 {
-			t.Errorf("%d groups are candidates", len(found))
+		if open := f.Stats().Watchers; open != (telemetry.Watchers{}) || f.dispatcher.Review(time.Now()) || !f.dispatcher.Skip() {
+			t.Errorf("left behind: %+v", open)
 		}
 	})
 }
@@ -152,16 +142,16 @@ func TestAnEventIsOfferedToFewOfManySelectors(t *testing.T) {
 func TestAnUnreadableValueEndsOnlyTheWatchesThatCoverIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, testConfig(), 0)
-		covering := f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix, "a=1")})
-		elsewhere := f.watch(WatchRequest{After: 1, Selector: selectorOf(t, prefix+"ns/", "")})
+		covering := f.watch(WatchRequest{After: 1, Selector: things.Selector(t, prefix, "a=1")})
+		elsewhere := f.watch(WatchRequest{After: 1, Selector: things.Selector(t, prefix+"ns/", "")})
 		key := prefix + "bad/x"
-		f.apply(2, Change{Key: key, Revision: 2, Created: true, Entry: f.NewUnreadable(key, 2, []byte("?"), errors.New("garbage"))})
+		f.apply(2, Change{Key: key, Revision: 2, Created: true, Entry: NewUnreadable(key, 2, []byte("?"), errors.New("garbage"))})
 		expect(t, drain(covering), "ERROR 500", "closed")
 		if _, err := f.Watch(t.Context(), WatchRequest{Selector: f.Everything(), Initial: true}); !apierrors.IsInternalError(err) {
 			t.Errorf("a new watch over the key: %v", err)
 		}
 
-		f.Heal(f.entry(newThing("bad/x", ""), 2))
+		f.Heal(f.entry(things.New("bad/x", ""), 2))
 		f.churn(1)
 		expect(t, drain(elsewhere), "ADDED ns/churn@3 {}")
 		expect(t, drain(f.watch(WatchRequest{After: 1})), "ERROR 410", "closed")
@@ -172,15 +162,15 @@ func TestAnUnreadableValueEndsOnlyTheWatchesThatCoverIt(t *testing.T) {
 func TestApplyRefusesAChangeThatDoesNotFit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, testConfig(), 1)
-		known, unknown := f.entry(newThing("ns/0000", ""), 2), f.entry(newThing("ns/new", ""), 2)
+		known, unknown := f.entry(things.New("ns/0000", ""), 2), f.entry(things.New("ns/new", ""), 2)
 		for name, change := range map[string]Change{
-			"created twice":     {Key: known.key, Revision: 2, Entry: known, Created: true},
-			"updated unknown":   {Key: unknown.key, Revision: 2, Entry: unknown},
-			"deleted unknown":   {Key: unknown.key, Revision: 2},
-			"an older revision": {Key: known.key, Revision: 1, Entry: known},
+			"created twice":     {Key: known.Key(), Revision: 2, Entry: known, Created: true},
+			"updated unknown":   {Key: unknown.Key(), Revision: 2, Entry: unknown},
+			"deleted unknown":   {Key: unknown.Key(), Revision: 2},
+			"an older revision": {Key: known.Key(), Revision: 1, Entry: known},
 		} {
-			if err := f.Apply([]Change{change}, 2); !errors.Is(err, ErrDiverged) || f.Snapshot().revision != 1 {
-				t.Errorf("%s: %v at revision %d", name, err, f.Snapshot().revision)
+			if err := f.Apply([]Change{change}, 2); !errors.Is(err, ErrDiverged) || f.Snapshot().Revision() != 1 {
+				t.Errorf("%s: %v at revision %d", name, err, f.Snapshot().Revision())
 			}
 		}
 	})
@@ -189,19 +179,19 @@ func TestApplyRefusesAChangeThatDoesNotFit(t *testing.T) {
 func TestBackfillServesWatchesAndListsFromBeforeTheFill(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := &fixture{Cache: New(testConfig()), t: t}
-		old, relabelled, deleted := f.entry(newThing("ns/a", "l=1"), 2), f.entry(newThing("ns/a", "l=2"), 8), f.entry(newThing("ns/b", "l=1"), 3)
+		old, relabelled, deleted := f.entry(things.New("ns/a", "l=1"), 2), f.entry(things.New("ns/a", "l=2"), 8), f.entry(things.New("ns/b", "l=1"), 3)
 		f.Load([]*Entry{relabelled})
 		f.Start(10)
 		defer f.close(nil)
-		f.put(newThing("ns/c", "l=1"))
+		f.put(things.New("ns/c", "l=1"))
 		f.Backfill([]Change{{Revision: 8, Previous: old, Entry: relabelled}, {Revision: 9, Previous: deleted}}, 5, 10)
 
-		expect(t, drain(f.watch(WatchRequest{After: 5, Selector: selectorOf(t, prefix, "l=1")})),
+		expect(t, drain(f.watch(WatchRequest{After: 5, Selector: things.Selector(t, prefix, "l=1")})),
 			"DELETED ns/a@8 {l=1}", "DELETED ns/b@9 {l=1}", "ADDED ns/c@11 {l=1}")
-		if got := slices.Collect(f.At(7).Select(f.Everything(), "")); !slices.Equal(got, []*Entry{old, deleted}) {
+		if got := slices.Collect(f.Rewind(7, f.Everything(), 0).Select(f.Everything(), "")); !slices.Equal(got, []*Entry{old, deleted}) {
 			t.Errorf("revision 7 has %v", got)
 		}
-		if got, _ := f.DigestAt(7); got != old.digest()+deleted.digest() {
+		if got, _ := f.DigestAt(7); got != old.Digest()+deleted.Digest() {
 			t.Errorf("revision 7 has the digest %x", got)
 		}
 		if _, err := f.Watch(t.Context(), WatchRequest{After: 4, Selector: f.Everything()}); !apierrors.IsResourceExpired(err) {
@@ -252,15 +242,15 @@ func TestAnEndedWatcherCountsUntilItsErrorIsRead(t *testing.T) {
 func TestABackfilledWatchThatHasSentNothingClosesCleanly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := &fixture{Cache: New(testConfig()), t: t}
-		a, b := f.entry(newThing("ns/a", ""), 7), f.entry(newThing("ns/b", ""), 8)
+		a, b := f.entry(things.New("ns/a", ""), 7), f.entry(things.New("ns/b", ""), 8)
 		f.Load([]*Entry{a, b})
 		f.Start(10)
 		f.Backfill([]Change{{Revision: 7, Entry: a}, {Revision: 8, Entry: b}}, 5, 10)
-		selector, probe := probed(t, prefix, "wanted=yes")
-		probe.gate = make(chan struct{})
-		w := f.watch(WatchRequest{After: 5, Selector: selector})
+		sel, probe := things.Probed(t, prefix, "wanted=yes")
+		probe.Gate = make(chan struct{})
+		w := f.watch(WatchRequest{After: 5, Selector: sel})
 		f.close(nil)
-		close(probe.gate)
+		close(probe.Gate)
 		expect(t, drain(w), "closed")
 	})
 }

@@ -22,7 +22,7 @@ import (
 	restclient "k8s.io/client-go/rest"
 
 	"github.com/crowsnest/crowsnest/cacher/stream"
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 func ExampleInstall() {

@@ -33,10 +33,8 @@ type Handler struct {
 	refusals   *clients.RefusalLog
 
 	// open ends with Close.
-	open  context.Context
-	close context.CancelFunc
-
-	mu      sync.Mutex // guards streams
+	open    context.Context
+	close   context.CancelFunc
 	streams *quota.Quota
 }
 
@@ -88,29 +86,17 @@ func (h *Handler) serve(w http.ResponseWriter, req *http.Request) error {
 		return apierrors.NewBadRequest(err.Error())
 	}
 	client := quota.ClientOf(req.Context())
-	if err := h.admit(client); err != nil {
+	if err := h.streams.Take(client); err != nil {
 		h.refusals.Note(req.Context(), "streams", err)
 		return err
 	}
-	defer h.release(client)
+	defer h.streams.Return(client)
 	for _, t := range targets {
 		if err := h.authorize(req.Context(), t); err != nil {
 			return err
 		}
 	}
 	return h.stream(req.Context(), w, targets)
-}
-
-func (h *Handler) admit(client quota.Client) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.streams.Take(client)
-}
-
-func (h *Handler) release(client quota.Client) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.streams.Return(client)
 }
 
 func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*target) error {

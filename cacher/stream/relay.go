@@ -44,13 +44,7 @@ func (r *relay) sendAll(ctx context.Context) error {
 	if r.cursor != (cursor{}) {
 		return r.resume(ctx)
 	}
-	if err := r.watchList(ctx); !apiwatch.IsNoWatchList(err) {
-		return err
-	}
-	if err := r.list(ctx); err != nil {
-		return err
-	}
-	return r.resume(ctx)
+	return r.watchList(ctx)
 }
 
 func (r *relay) failed(ctx context.Context, err error) {
@@ -107,26 +101,6 @@ func (r *relay) watchList(ctx context.Context) error {
 			return r.sendChanges(ctx, w)
 		}
 	}
-}
-
-func (r *relay) list(ctx context.Context) error {
-	list, err := r.target.resource.List(ctx, &internalversion.ListOptions{LabelSelector: r.target.labels, FieldSelector: r.target.fields})
-	if err != nil {
-		return err
-	}
-	revision, err := revisionOf(list)
-	if err != nil {
-		return err
-	}
-	err = meta.EachListItem(list, func(obj runtime.Object) error {
-		// Items may share memory with the cache, and encoding sets their kind.
-		r.sendInitial(ctx, obj.DeepCopyObject())
-		return ctx.Err()
-	})
-	if err == nil {
-		r.sendSynced(ctx, revision)
-	}
-	return err
 }
 
 // sendChanges relays a watch that starts after the cursor's last whole revision.

@@ -15,9 +15,9 @@ import (
 	"k8s.io/apiserver/pkg/registry/rest"
 
 	"github.com/crowsnest/crowsnest/cacher/stream"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 func TestSnapshotThenChanges(t *testing.T) {
@@ -264,7 +264,7 @@ func TestBookmarksMoveAQuietStreamOn(t *testing.T) {
 }
 
 func TestClientsShareEncodings(t *testing.T) {
-	f := newFixture(t, func(s *settings.Settings) { s.FormIdle = time.Hour })
+	f := newFixture(t, func(s *settings.Settings) { s.EncodedIdle = time.Hour })
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))
 	group, counter := f.group(), &countingSerializer{NegotiatedSerializer: testenv.Codecs}
 	group.NegotiatedSerializer = counter

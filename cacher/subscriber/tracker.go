@@ -12,7 +12,6 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/klog/v2"
 
-	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 )
 
@@ -87,16 +86,8 @@ func (t *tracker[T]) open(ctx context.Context, b *binding) (watch.Interface, *di
 		return nil, nil, err
 	}
 	opts.Predicate.AllowWatchBookmarks = true
-	w, d, err := t.watchList(ctx, b.Resource, key, opts)
-	if apiwatch.IsNoWatchList(err) {
-		return t.listThenWatch(ctx, b.Resource, key, opts)
-	}
-	return w, d, err
-}
-
-func (t *tracker[T]) watchList(ctx context.Context, r *cacher.Resource, key string, opts storage.ListOptions) (watch.Interface, *diff[T], error) {
 	opts.SendInitialEvents, opts.ResourceVersionMatch = new(true), metav1.ResourceVersionMatchNotOlderThan
-	w, err := r.Storage.Watch(ctx, key, opts)
+	w, err := b.Storage.Watch(ctx, key, opts)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -114,21 +105,6 @@ func (t *tracker[T]) watchList(ctx context.Context, r *cacher.Resource, key stri
 			return w, d, nil
 		}
 	}
-}
-
-func (t *tracker[T]) listThenWatch(ctx context.Context, r *cacher.Resource, key string, opts storage.ListOptions) (watch.Interface, *diff[T], error) {
-	items, resourceVersion, err := list[T](ctx, r, key, opts)
-	if err != nil {
-		return nil, nil, err
-	}
-	d := newDiff[T](t.reporter.known)
-	d.revision = revisionOf(resourceVersion)
-	for _, item := range items {
-		d.add(item)
-	}
-	opts.ResourceVersion = resourceVersion
-	w, err := r.Storage.Watch(ctx, key, opts)
-	return w, d, err
 }
 
 // next returns the next event, or why there is none.

@@ -17,8 +17,8 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 type params map[string]any

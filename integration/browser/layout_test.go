@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 const (

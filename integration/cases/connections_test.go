@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // https://github.com/etcd-io/etcd/pull/13985

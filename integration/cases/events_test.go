@@ -18,9 +18,9 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // https://github.com/kubernetes/kubernetes/pull/49992

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,9 +16,9 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // These hold on etcd too, but it takes kine to fail them; "make kine-test" runs them on a supported
@@ -178,9 +179,8 @@ func TestKineIsNotTakenForOldForGood(t *testing.T) {
 	s.proxy.CutWatches()
 	stream.Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/a")))
 
-	_, _, err := r.MustWatch(t, testenv.Query{}.WatchList()).Initial()
-	if refused := err != nil; refused != testenv.OnOldKine(t) {
-		t.Errorf("a watch-list gave %v", err)
+	if reduced := r.status().Reduced; strings.Contains(reduced, "old kine") != testenv.OnOldKine(t) {
+		t.Errorf("what is reduced: %q", reduced)
 	}
 }
 

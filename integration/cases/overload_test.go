@@ -19,9 +19,9 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/request"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // incompressible returns a Pod with about size bytes of content that no packing can shrink.
@@ -172,7 +172,7 @@ func TestMassWatchListStarvesIngestionAndRepeatsEncoding(t *testing.T) {
 	const objects, clients = 50_000, 50
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", objects, 0))
-	r := s.open(patient, cacher.WithMemoryBudget(1<<30), func(s *settings.Settings) { s.FormIdle = time.Hour })
+	r := s.open(patient, cacher.WithMemoryBudget(1<<30), func(s *settings.Settings) { s.EncodedIdle = time.Hour })
 	live := r.watchNow(t, testenv.Query{Namespace: "live"})
 	scans := s.proxy.Counts().Scans
 

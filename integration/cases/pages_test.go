@@ -10,10 +10,9 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // These are about an etcd before 3.7, which has no range stream.
@@ -40,7 +39,7 @@ func TestAnAuditMakesEtcdLoadFewValuesAtOnce(t *testing.T) {
 	s.proxy.InterceptRanges(func(_ context.Context, r *pb.RangeRequest, sent int) error {
 		if r.KeysOnly && sent == 0 && string(r.Key) == s.pods.EtcdKey("")+"/" {
 			pages.Add(1)
-			expect.AtMost(t, "large values in the first page", r.Limit-small, etcd3.PageBytes/size)
+			expect.AtMost(t, "large values in the first page", r.Limit-small, 4<<20/size)
 		} else if r.KeysOnly && sent == 0 && r.Limit > large && string(r.Key) < s.pods.EtcdKey("b-large/pod-00020") {
 			t.Errorf("a page of %d keys from %s", r.Limit, r.Key)
 		}

@@ -5,8 +5,8 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 )
 
 // TestChangeCRD, in k8s.io/apiextensions-apiserver, fails if a plain watch gets an error event when its definition changes.

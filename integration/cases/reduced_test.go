@@ -10,9 +10,9 @@ import (
 	"k8s.io/component-base/metrics/testutil"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // reducedModes returns the modes that crowsnest_reduced shows for a resource.

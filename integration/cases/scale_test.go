@@ -12,9 +12,9 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // This goes by the cache's own accounts; the benchmarks measure the heap.

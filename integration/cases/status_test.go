@@ -8,8 +8,8 @@ import (
 	"k8s.io/component-base/metrics/testutil"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 func (r replica) status() cacher.ResourceStatus { return r.cacher.Status().Resources[0] }

@@ -13,12 +13,12 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
-func shortEtcdTimeout(s *settings.Settings) { s.EtcdTimeout = time.Second }
+func shortStoreTimeout(s *settings.Settings) { s.StoreTimeout = time.Second }
 
 // logged returns the lines, at default verbosity, that name the scene's resource and contain every one of parts.
 func (s *scene) logged(parts ...string) []string {
@@ -93,7 +93,7 @@ func TestFillThatEtcdLeavesWaiting(t *testing.T) {
 			s := newScene(t)
 			s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
 			calls, mend := tr.start(s)
-			r := s.start(shortEtcdTimeout)
+			r := s.start(shortStoreTimeout)
 			s.awaitExplained(r, tr, calls)
 			expect.Equal(t, "state", r.status().State, cacher.StateFilling)
 			expect.Contains(t, "cause", r.status().Cause, "etcd")
@@ -120,7 +120,7 @@ func TestResumptionThatEtcdLeavesWaiting(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
-			r := s.open(shortEtcdTimeout, noHeartbeat)
+			r := s.open(shortStoreTimeout, noHeartbeat)
 			informer := testenv.NewServer(r.Store).StartInformer(t, testenv.Query{})
 			informer.Await(t, s.state())
 
@@ -140,7 +140,7 @@ func TestResumptionThatEtcdLeavesWaiting(t *testing.T) {
 func TestConfirmationThatCanNeverSucceed(t *testing.T) {
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
-	r := s.open(shortEtcdTimeout)
+	r := s.open(shortStoreTimeout)
 	stream := r.watchNow(t, testenv.Query{})
 
 	trouble{reads: keyScans, err: rpctypes.ErrGRPCPermissionDenied}.start(s)

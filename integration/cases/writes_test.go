@@ -14,9 +14,9 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // https://github.com/kubernetes/kubernetes/issues/49565
@@ -99,7 +99,7 @@ func TestPagedListsAreInconsistentOrSentToEtcd(t *testing.T) {
 func TestUncachedEventsOverloadEtcd(t *testing.T) {
 	const events, ttl, listers = 1500, 1, 20
 	s := newSoloScene(t)
-	r := s.open(patient, historyWindow(time.Second), func(s *settings.Settings) { s.FormIdle = time.Second })
+	r := s.open(patient, historyWindow(time.Second), func(s *settings.Settings) { s.EncodedIdle = time.Second })
 	stream := r.watchNow(t, testenv.Query{})
 	scans := s.proxy.Counts().Scans
 

@@ -10,9 +10,9 @@ import (
 	"k8s.io/apiserver/pkg/storage/feature"
 	"k8s.io/apiserver/pkg/util/flowcontrol"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // Priority and fairness holds a watch's seats until storage says that the watch has started.

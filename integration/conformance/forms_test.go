@@ -7,10 +7,10 @@ import (
 
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // A transformer may be a KMS and a codec a conversion webhook, so each value meets them once.
@@ -27,7 +27,7 @@ func TestRebuildingObjectsCallsNoTransformerOrCodec(t *testing.T) {
 
 	transformer, codec := testenv.NewTransformer(pods.Config.Transformer), &testenv.Codec{Codec: pods.Config.Codec}
 	pods.Config.Transformer, pods.Config.Codec = transformer, codec
-	replica := crowsnest.NewReplica(t, func(s *settings.Settings) { s.FormIdle, s.FreshnessTimeout = 50*time.Millisecond, testenv.Timeout })
+	replica := crowsnest.NewReplica(t, func(s *settings.Settings) { s.EncodedIdle, s.FreshnessTimeout = 50*time.Millisecond, testenv.Timeout })
 	store := replica.Open(pods)
 	filled := etcd.Revision()
 	updated := stock.MustUpdate(t, "ns/pod-00001", testenv.Touch)

@@ -3,8 +3,8 @@ package conformance
 import (
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 )
 
 func TestMain(m *testing.M) {

@@ -19,10 +19,10 @@ import (
 	featuregatetesting "k8s.io/component-base/featuregate/testing"
 
 	"github.com/crowsnest/crowsnest/etcd3"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // leftOut lists, for each layer, the tests that stock's counterpart runs and ours does not.
@@ -231,7 +231,7 @@ var watchTests = []upstreamTest{
 	}).on(etcd3Layer),
 	test("RunTestWatchWithoutPrevKVReverseError", func(f *fixture) {
 		errKey := errors.New("not a key of this resource")
-		store, err := new(etcd3.Pool).Open(etcd3.Config{
+		store, err := etcd3.Open(new(etcd3.Pool), etcd3.Config{
 			Storage:        &testenv.Pods(testenv.StartEtcd(f.t).Transport()).Config,
 			ResourcePrefix: f.resource.Prefix,
 			NewFunc:        testenv.NewPod,

@@ -10,14 +10,14 @@ import (
 	"k8s.io/apiserver/pkg/server/options"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 func TestLibraryLinksNoTestCode(t *testing.T) {
 	t.Parallel()
 	const library = "github.com/crowsnest/crowsnest/cacher"
-	unwanted := regexp.MustCompile(`^go\.etcd\.io/(etcd/server|etcd/etcdutl|bbolt|raft)|^k8s\.io/apiserver/.*/(testing|testserver)(/|$)|/internal/testenv`)
+	unwanted := regexp.MustCompile(`^go\.etcd\.io/(etcd/server|etcd/etcdutl|bbolt|raft)|^k8s\.io/apiserver/.*/(testing|testserver)(/|$)|/integration/testenv`)
 	linked := goList(t, "-deps", library+"/...")
 	if !slices.Contains(linked, library) {
 		t.Fatalf("go list did not find %s", library)

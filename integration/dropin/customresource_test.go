@@ -20,9 +20,9 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 const (
@@ -100,7 +100,7 @@ func startCrateServerOn(t *testing.T, proxy *testenv.Proxy, webhook *webhook, op
 	// It holds only the informer that finds webhooks behind Services.
 	config.GenericConfig.SharedInformerFactory = nil
 
-	s.cache, err = cacher.Install(&config.GenericConfig.Config, append(opts, func(s *settings.Settings) { s.FormIdle = 200 * time.Millisecond })...)
+	s.cache, err = cacher.Install(&config.GenericConfig.Config, append(opts, func(s *settings.Settings) { s.EncodedIdle = 200 * time.Millisecond })...)
 	expect.NoError(t, err)
 	config.ExtraConfig.CRDRESTOptionsGetter = s.cache.Wrap(config.ExtraConfig.CRDRESTOptionsGetter)
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 // TestMain looks for leaks among the library's goroutines only: API servers leave some of theirs behind.
@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
-var libraryFrame = regexp.MustCompile(`crowsnest/(cacher|watchcache|etcd3|internal/share|internal/ready)\.`)
+var libraryFrame = regexp.MustCompile(`crowsnest/(cacher|watchcache|etcd3|internal)[./]`)
 
 // libraryGoroutines returns the stacks that run in the library or were started by it.
 func libraryGoroutines() (stacks []string) {

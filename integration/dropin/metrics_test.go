@@ -15,9 +15,9 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // storageSeries matches the names of what stock's cacher, store and etcd client record.
@@ -140,7 +140,7 @@ func TestOwnSeries(t *testing.T) {
 	const budget = 64 << 20
 	s := startPods(t, wrapOnly, proxy.Transport(), func(s *podSetup) {
 		s.cache = []cacher.Option{cacher.WithMemoryBudget(budget), cacher.WithMaxWatchers(3), cacher.WithBackfillRevisions(1000), func(s *settings.Settings) {
-			s.FormIdle, s.DecodePatience = time.Hour, 0
+			s.EncodedIdle, s.DecodePatience = time.Hour, 0
 		}}
 	}).filled(t)
 	await := func(pattern, want string, ok func(float64) bool, meanwhile ...func()) {

@@ -6,8 +6,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 func TestABusyNeighbourStarvesNoWatchList(t *testing.T) {

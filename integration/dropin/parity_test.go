@@ -19,8 +19,8 @@ import (
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	featuregatetesting "k8s.io/component-base/featuregate/testing"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 const asMetadata = ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"

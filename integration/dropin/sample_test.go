@@ -20,8 +20,8 @@ import (
 	"k8s.io/sample-apiserver/pkg/generated/informers/externalversions"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // startSampleServer takes the steps of the sample's own command, and one more.

@@ -14,8 +14,8 @@ import (
 	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // expectAborted reads a response as it is on the wire, where only HTTP itself can tell that it is not whole.

@@ -21,9 +21,9 @@ import (
 	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // This file has what the tests of shared bytes have in common.

@@ -12,9 +12,9 @@ import (
 
 	"k8s.io/apiserver/pkg/apis/example"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // TestAnObjectIsEncodedOncePerForm counts calls of the server's own conversion.
@@ -28,7 +28,7 @@ func TestAnObjectIsEncodedOncePerForm(t *testing.T) {
 	}
 	seedPods(etcd, pods)
 	s := startPods(t, crowsnest, etcd.Transport(), converted.install, withCache(checkEvery(1<<30), func(s *settings.Settings) {
-		s.FormIdle, s.MemoryBudget = 10*time.Millisecond, 64<<20
+		s.EncodedIdle, s.MemoryBudget = 10*time.Millisecond, 64<<20
 	}))
 	s.await(t, "/readyz")
 	s.await(t, podPath("a", pods[0].Name))
@@ -83,7 +83,7 @@ func TestSharedBytesOfDeadObjectsAreFreed(t *testing.T) {
 	t.Parallel()
 	etcd := testenv.StartEtcd(t)
 	s := startPods(t, crowsnest, etcd.Transport(), withCache(func(s *settings.Settings) {
-		s.FormIdle = 10 * time.Millisecond
+		s.EncodedIdle = 10 * time.Millisecond
 	})).filled(t)
 	const size = 100_000
 	for range 15 {

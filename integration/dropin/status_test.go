@@ -19,9 +19,9 @@ import (
 	"k8s.io/apiserver/pkg/authentication/user"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // namedInQuery takes the word of each request for who sends it.

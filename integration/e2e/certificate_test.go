@@ -15,8 +15,8 @@ import (
 
 	"k8s.io/client-go/util/keyutil"
 
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 // certificate is self-signed, so certFile is also its CA.

@@ -23,9 +23,9 @@ import (
 	"k8s.io/client-go/util/retry"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 func testRollingRestart(t *testing.T, c *cluster, namespace string) {

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 )
 
 // TestPrintedCommands pastes into a shell what "make run" prints, then presses Ctrl-C with the watches open.

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 // TestControllerManager has one controller manager work before and after the server is killed.

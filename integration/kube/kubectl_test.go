@@ -5,7 +5,7 @@ package kube
 import (
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 // TestSameAsStock drives a stock server and one on Crowsnest with kubectl, and compares all that it prints.

@@ -5,8 +5,8 @@ package kube
 import (
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 )
 
 const binary = "../../bin/crowsnest-apiserver"

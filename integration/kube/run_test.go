@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 )
 
 // TestKubeRun pastes into a shell what "make kube-run" prints, presses Ctrl-C with the watch open,

@@ -14,8 +14,8 @@ import (
 	"testing"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv/program"
 )
 
 const oldKey, newKey = "old", "new"

@@ -14,7 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/testing/correctness"
 
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 // sample is a small correct history, with names for the parts that tests spoil. Revision n is

@@ -19,7 +19,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/testing/correctness"
 
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 // history is all that one round recorded.

@@ -18,8 +18,8 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	clientrest "k8s.io/client-go/rest"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 // httpStore sends lists and watches to an API server, in JSON and protobuf by turns. All else goes to that server's storage.

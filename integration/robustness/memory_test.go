@@ -17,10 +17,10 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // unreported is what a replica may hold beyond what it reports: its connections to etcd, and what
@@ -46,7 +46,7 @@ func checkMemory(t *testing.T, seed uint64) {
 	budget := pick[int64](random, 4<<20, 16<<20, 48<<20)
 	etcd := testenv.StartEtcd(t)
 	replica := crowsnest.NewReplica(t, cacher.WithMemoryBudget(budget), func(s *settings.Settings) {
-		s.FormIdle, s.HistoryWindow, s.FreshnessTimeout = 10*time.Minute, time.Hour, testenv.Timeout
+		s.EncodedIdle, s.HistoryWindow, s.FreshnessTimeout = 10*time.Minute, time.Hour, testenv.Timeout
 	})
 	prefix := fmt.Sprint("memory-", seed, "-")
 	ctx, leave := context.WithCancel(t.Context())

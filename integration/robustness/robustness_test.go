@@ -4,7 +4,7 @@ import (
 	"flag"
 	"testing"
 
-	"github.com/crowsnest/crowsnest/internal/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
 var seedFlag = flag.Uint64("seed", 0, "the seed of the first round; 0 is a fixed one in TestRobustness and a fresh one in TestSoak")

@@ -14,9 +14,9 @@ import (
 	"k8s.io/apiserver/pkg/storage/value"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/settings"
-	"github.com/crowsnest/crowsnest/internal/testenv"
-	"github.com/crowsnest/crowsnest/internal/testenv/crowsnest"
 )
 
 // requestTimeout is short, so that faults leave writes of unknown outcome.
@@ -43,7 +43,7 @@ func (p profile) apply(s *settings.Settings) {
 	s.HistoryMaxEvents = p.historyEvents
 	s.HistoryMinEvents = min(s.HistoryMinEvents, p.historyEvents)
 	s.HistoryWindow = 20 * time.Second
-	s.FormIdle = time.Second
+	s.EncodedIdle = time.Second
 	s.BookmarkInterval = 100 * time.Millisecond
 	s.Heartbeat = 200 * time.Millisecond
 	s.FreshnessTimeout = 400 * time.Millisecond

@@ -14,8 +14,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
-	"github.com/crowsnest/crowsnest/internal/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -54,6 +54,17 @@ func (i Items) Append(obj runtime.Object) error {
 	return nil
 }
 
+// Set replaces the items with shallow copies of the objects.
+func (i Items) Set(objects []runtime.Object) error {
+	i.Reserve(len(objects))
+	for _, obj := range objects {
+		if err := i.Append(obj); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // End describes where a page of a list stopped.
 type End struct {
 	Revision int64

@@ -7,19 +7,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
 )
-
-func TestTheRefusalOfWatchListSurvivesAsAnEvent(t *testing.T) {
-	_, err := Next(t.Context(), Failed(ErrNoWatchList))
-	if !IsNoWatchList(err) || !apierrors.IsInternalError(err) {
-		t.Errorf("got %#v", err)
-	}
-	if _, err := Next(t.Context(), Failed(errors.New("the KMS is down"))); IsNoWatchList(err) || !apierrors.IsInternalError(err) {
-		t.Errorf("another internal error: got %#v", err)
-	}
-}
 
 func TestNextSaysWhyThereIsNoEvent(t *testing.T) {
 	if _, err := Next(t.Context(), Closed()); !errors.Is(err, ErrEnded) {

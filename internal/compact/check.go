@@ -1,7 +1,6 @@
 package compact
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"reflect"
@@ -12,8 +11,6 @@ import (
 // The first objects of a Packer are all checked, and then one in checkEvery, which is prime so
 // that it falls in with no pattern of writes.
 const checkFirst, checkEvery = 8, 499
-
-var errRepacked = errors.New("an object changed when it was repacked")
 
 func isSampled(n uint64) bool { return n <= checkFirst || n%checkEvery == 0 }
 

@@ -28,9 +28,7 @@
 // # Counting
 //
 // The collector frees a [Packed]; [Packer.Hold] and [Packer.Release] only count.
-// They tell what a set of objects takes, with each shared part counted once,
-// and which bases have few users left. [Survivors], [Repack] and [Replace] free
-// those.
+// They tell what a set of objects takes, with each shared part counted once.
 //
 // # Exactness
 //

@@ -243,11 +243,11 @@ func shapeOf(v *Packed) string {
 	switch {
 	case v == nil:
 		return "nothing"
-	case v == v.kin.base:
+	case v == v.family.base:
 		return "base"
-	case v.form == formPlain:
+	case v.storedAs == asPlain:
 		return "plain"
-	case v.form == formPatch:
+	case v.storedAs == asPatch:
 		return "patch of " + shapeOf(v.parent)
 	}
 	return "delta of " + shapeOf(v.parent)

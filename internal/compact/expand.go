@@ -51,8 +51,8 @@ func (x *expander) link(depth int, v *Packed, identity string) image {
 		return image{}
 	}
 	scratch := &x[depth]
-	if v.form == formPlain {
-		scratch.pieces = append(scratch.pieces[:0], piece{end: len(v.data), lasting: v.data, common: v == v.kin.base})
+	if v.storedAs == asPlain {
+		scratch.pieces = append(scratch.pieces[:0], piece{end: len(v.data), lasting: v.data, common: v == v.family.base})
 		return image{data: v.data, pieces: scratch.pieces}
 	}
 	parent, delta := x.link(depth+1, v.parent, identity), reader{data: v.data}

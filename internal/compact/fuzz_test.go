@@ -19,10 +19,10 @@ func FuzzDelta(f *testing.F) {
 	f.Add(make([]byte, 100), make([]byte, 300), bytes.Repeat([]byte("ab\x00"), 99), "\x00\x00\x00\x00\x00\x00\x00\x00ab")
 	f.Fuzz(func(t *testing.T, base, sibling, version []byte, identity string) {
 		var d differ
-		v, parent := &Packed{form: formPlain, data: string(base), kin: &kin{}}, base
+		v, parent := &Packed{storedAs: asPlain, data: string(base), family: &family{}}, base
 		for _, want := range [][]byte{sibling, version} {
 			delta, _ := d.diff(string(parent), identity, want)
-			v, parent = &Packed{form: formDelta, data: string(delta), parent: v, kin: v.kin}, want
+			v, parent = &Packed{storedAs: asDelta, data: string(delta), parent: v, family: v.family}, want
 			got := new(expander).expand(v, identity)
 			if got.data != string(want) {
 				t.Fatalf("got %q, want %q", got.data, want)

@@ -31,7 +31,7 @@ func hold[T any](v T) runtime.Object { return &holder[T]{v} }
 func (*holder[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
 func (h *holder[T]) DeepCopyObject() runtime.Object { return &holder[T]{h.Value} }
 
-func isKept(v *Packed) bool { return v.form == formKept }
+func isKept(v *Packed) bool { return v.storedAs == asKept }
 
 // newPacker fails the test if the packer's own check finds a mismatch.
 func newPacker(t testing.TB) *Packer {

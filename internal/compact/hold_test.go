@@ -2,7 +2,6 @@ package compact
 
 import (
 	"fmt"
-	"maps"
 	"math/rand"
 	"reflect"
 	"strings"
@@ -39,13 +38,11 @@ func TestEveryByteIsCountedOnce(t *testing.T) {
 	type released struct {
 		*Packed
 		size int
-		at   int64
 	}
 	r, p := rand.New(rand.NewSource(1)), newPacker(t)
 	latest, objects := map[string]*Packed{}, map[string]runtime.Object{}
 	var history []released
-	var forgotten int64
-	shapes, repacked := map[string]int{}, 0
+	shapes := map[string]int{}
 	for now := int64(1); now <= 3000; now++ {
 		i := r.Intn(40)
 		old := latest[key(i)]
@@ -58,45 +55,29 @@ func TestEveryByteIsCountedOnce(t *testing.T) {
 			shapes[shapeOf(v)]++
 		}
 		if old != nil {
-			history = append(history, released{old, p.Release(old, now), now})
+			history = append(history, released{old, p.Release(old)})
 		}
 		if len(history) > 10 {
-			forgotten, history = history[0].at, history[1:]
-		}
-		if now%97 == 0 {
-			for _, group := range Survivors(maps.All(latest), func(key string) string { return key }) {
-				if Repack(p, group, forgotten) && Replace(p, group, forgotten) {
-					for _, s := range group {
-						latest[s.Owner], repacked = s.Repacked, repacked+1
-						checkUnpack(t, s.Repacked, s.Owner, objects[s.Owner])
-					}
-				}
-			}
+			history = history[1:]
 		}
 
 		var all []*Packed
-		sparse := map[*kin]int{}
 		for _, v := range latest {
-			if all = append(all, v); v.kin.isSparse() {
-				sparse[v.kin] = v.kin.base.ownSize()
-			}
+			all = append(all, v)
 		}
 		if want := reachable(all...); p.held != want {
 			t.Fatalf("at %d, %d bytes are held, but %d are counted", now, want, p.held)
 		}
-		counted, sparseBytes := p.held, 0
+		counted := p.held
 		for _, old := range history {
 			all, counted = append(all, old.Packed), counted+old.size
 		}
-		for _, size := range sparse {
-			sparseBytes += size
-		}
-		if want := reachable(all...); counted != want || p.sparse != sparseBytes {
-			t.Fatalf("at %d, %d bytes are alive and %d sparse, but %d and %d are counted", now, want, sparseBytes, counted, p.sparse)
+		if want := reachable(all...); counted != want {
+			t.Fatalf("at %d, %d bytes are alive, but %d are counted", now, want, counted)
 		}
 	}
-	if shapes["patch of delta of base"] < 100 || repacked < 10 {
-		t.Errorf("too little happened: %v, and %d were repacked", shapes, repacked)
+	if shapes["patch of delta of base"] < 100 {
+		t.Errorf("too little happened: %v", shapes)
 	}
 }
 
@@ -120,7 +101,7 @@ func TestWhatMakesNoBase(t *testing.T) {
 		for i := range 300 {
 			pack(p, i)
 		}
-		if n := len(p.bases.offers); n > 0 {
+		if n := len(p.bases.active); n > 0 {
 			t.Errorf("%s made %d bases", name, n)
 		}
 	}
@@ -142,7 +123,7 @@ func TestASmallObjectKeepsNothingLargeAlive(t *testing.T) {
 	}
 }
 
-// One client's many workloads use up the offers. Another's workload loses its base, and gets a new one.
+// One client's many workloads use up the active bases. Another's workload loses its base, and gets a new one.
 func TestBasesAreBounded(t *testing.T) {
 	p := newPacker(t)
 	fill := func(workload int) (last *Packed) {
@@ -151,13 +132,13 @@ func TestBasesAreBounded(t *testing.T) {
 		}
 		return last
 	}
-	for workload := range maxOffers + maxWishes {
+	for workload := range maxActive + maxCandidates {
 		fill(workload)
 	}
-	if offers, wishes := len(p.bases.offers), len(p.bases.wishes); offers != maxOffers || wishes > maxWishes {
-		t.Errorf("%d offers and %d wishes", offers, wishes)
+	if active, candidates := len(p.bases.active), len(p.bases.candidates); active != maxActive || candidates > maxCandidates {
+		t.Errorf("%d active and %d candidates", active, candidates)
 	}
-	if size, _ := p.Size(); size < maxOffers*2000 {
+	if size := p.Size(); size < maxActive*2000 {
 		t.Errorf("the offered bases count for %d bytes", size)
 	}
 	v := fill(0)
@@ -165,8 +146,8 @@ func TestBasesAreBounded(t *testing.T) {
 		t.Fatalf("a sibling is a %s", shapeOf(v))
 	}
 	p.Hold(v)
-	if p.DropUnused(); len(p.bases.offers) != 1 {
-		t.Errorf("%d offers are left, with one in use", len(p.bases.offers))
+	if p.DropUnused(); len(p.bases.active) != 1 {
+		t.Errorf("%d active are left, with one in use", len(p.bases.active))
 	}
 }
 
@@ -204,16 +185,16 @@ func TestConcurrentUse(t *testing.T) {
 				obj := replica(n/5, worker, n)
 				v := p.Pack(key(worker), obj, earlier)
 				if p.Hold(v); earlier != nil {
-					p.Release(earlier, int64(n))
+					p.Release(earlier)
 				}
 				wg.Go(func() { checkUnpack(t, v, key(worker), obj) })
 				p.DropUnused()
 				earlier = v
 			}
-			p.Release(earlier, 100)
+			p.Release(earlier)
 		})
 	}
-	if wg.Wait(); p.held != 0 || p.sparse != 0 {
-		t.Errorf("nothing is held, but %d bytes and %d sparse ones are counted", p.held, p.sparse)
+	if wg.Wait(); p.held != 0 {
+		t.Errorf("nothing is held, but %d bytes are counted", p.held)
 	}
 }

@@ -10,14 +10,14 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// form says what the data of a Packed is.
-type form uint8
+// representation says what the data of a Packed is.
+type representation uint8
 
 const (
-	formKept  form = iota // nothing; the object is held as it is
-	formPlain             // the image
-	formDelta             // a delta from a plain parent, or from none
-	formPatch             // a delta from an earlier version, which is not itself a patch
+	asKept  representation = iota // nothing; the object is held as it is
+	asPlain                       // the image
+	asDelta                       // a delta from a plain parent, or from none
+	asPatch                       // a delta from an earlier version, which is not itself a patch
 
 	// maxChain is the most that one read visits: a patch, a delta and a plain image.
 	maxChain = 3
@@ -27,13 +27,13 @@ const (
 type Packed struct {
 	data   string
 	parent *Packed
-	kin    *kin
+	family *family
 	// heap is what a kept object takes, or else an unpacked one without its strings and bytes.
 	heap uint32
 	// holds counts the calls of Hold and the children that are held. It changes under the Packer's lock.
 	holds    atomic.Int32
 	checksum uint32
-	form     form
+	storedAs representation
 }
 
 // layout is what it takes to read an image.
@@ -42,30 +42,29 @@ type layout struct {
 	local *time.Location
 }
 
-// kin is what objects have in common: those with one base, or those with one layout and no base.
+// family is what objects have in common: those with one base, or those with one layout and no base.
 // A kept object has its own.
-type kin struct {
+type family struct {
 	layout
 	kept runtime.Object
 	base *Packed
-	family
 }
 
 const (
 	packedSize = int(unsafe.Sizeof(Packed{}))
-	kinSize    = int(unsafe.Sizeof(kin{}))
+	familySize = int(unsafe.Sizeof(family{}))
 )
 
 // Keep holds obj as it is. The caller must not touch it again.
 func Keep(obj runtime.Object) *Packed {
-	return &Packed{kin: &kin{kept: obj}, heap: clampSize(measure(obj))}
+	return &Packed{family: &family{kept: obj}, heap: clampSize(Measure(obj))}
 }
 
 // Unpack returns a new copy of the object, which the caller may modify. It takes no lock. The
 // copy's strings point into packed data, so clone any that will long outlive the copy.
 func (v *Packed) Unpack(identity string) runtime.Object {
 	obj, _ := v.View(identity)
-	if v.form == formKept && obj != nil {
+	if v.storedAs == asKept && obj != nil {
 		return obj.DeepCopyObject()
 	}
 	return obj
@@ -74,14 +73,14 @@ func (v *Packed) Unpack(identity string) runtime.Object {
 // View returns the object for reading only, and the heap that it takes beside v. That is none if
 // the object was kept.
 func (v *Packed) View(identity string) (obj runtime.Object, size int) {
-	if v.form == formKept {
-		return v.kin.kept, 0
+	if v.storedAs == asKept {
+		return v.family.kept, 0
 	}
 	x := newExpander()
 	im := x.expand(v, identity)
-	d := decoder{reader: reader{data: im.data}, pieces: im.pieces, local: v.kin.local}
-	root := reflect.New(v.kin.plan.typ)
-	d.value(v.kin.plan, root.UnsafePointer())
+	d := decoder{reader: reader{data: im.data}, pieces: im.pieces, local: v.family.local}
+	root := reflect.New(v.family.plan.typ)
+	d.value(v.family.plan, root.UnsafePointer())
 	x.release()
 	return root.Interface().(runtime.Object), int(v.heap) + d.heap
 }
@@ -91,7 +90,7 @@ func (v *Packed) Checksum() uint32 { return v.checksum }
 
 // UnpackedSize estimates, from above, the heap that one result of Unpack takes.
 func (v *Packed) UnpackedSize() int {
-	if v.form == formKept || v.form == formPlain {
+	if v.storedAs == asKept || v.storedAs == asPlain {
 		return int(v.heap) + len(v.data)
 	}
 	delta := reader{data: v.data}
@@ -100,20 +99,28 @@ func (v *Packed) UnpackedSize() int {
 
 // Size returns the bytes that v keeps alive, leaving out a base that some held object uses.
 func (v *Packed) Size() (size int) {
-	for ; v != nil && (v != v.kin.base || v.holds.Load() == 0); v = v.parent {
+	for ; v != nil && (v != v.family.base || v.holds.Load() == 0); v = v.parent {
 		size += v.ownSize()
 	}
 	return size
 }
 
+// ImageSize is the length of the object's fields as plain bytes, or the heap of one that was kept.
+func (v *Packed) ImageSize() int {
+	if v.storedAs == asKept {
+		return int(v.heap)
+	}
+	return v.UnpackedSize() - int(v.heap)
+}
+
 // ownSize leaves out the parent.
 func (v *Packed) ownSize() int {
 	size := AllocSize(packedSize) + AllocSize(len(v.data))
-	if v.form == formKept {
+	if v.storedAs == asKept {
 		size += int(v.heap)
 	}
-	if v.form == formKept || v == v.kin.base {
-		size += AllocSize(kinSize)
+	if v.storedAs == asKept || v == v.family.base {
+		size += AllocSize(familySize)
 	}
 	return size
 }

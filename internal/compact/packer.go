@@ -27,11 +27,10 @@ type Packer struct {
 	packed     atomic.Uint64 // objects so far
 	distrusted atomic.Bool
 
-	mu       sync.Mutex // guards the fields below, every family, and changes to Packed.holds
-	baseless map[layout]*kin
+	mu       sync.Mutex // guards the fields below, and changes to Packed.holds
+	baseless map[layout]*family
 	bases    bases
-	// held is the bytes of all that is held, and sparse those of the bases that Survivors looks for.
-	held, sparse int
+	held     int // the bytes of all that is held
 }
 
 // NewPacker returns a Packer that allocates nothing more until it is used. If an object ever
@@ -82,10 +81,10 @@ func (p *Packer) pack(identity string, obj runtime.Object, store func(*encoder) 
 
 // patch returns the encoder's image as a difference from an earlier version, or nil if that does not pay.
 func (e *encoder) patch(identity string, earlier *Packed) *Packed {
-	if earlier == nil || earlier.kin.layout != e.layout || earlier.kin.retired.Load() {
+	if earlier == nil || earlier.family.layout != e.layout {
 		return nil
 	}
-	if earlier.form == formPatch {
+	if earlier.storedAs == asPatch {
 		earlier = earlier.parent
 	}
 	x := newExpander()
@@ -93,13 +92,13 @@ func (e *encoder) patch(identity string, earlier *Packed) *Packed {
 	parent := x.expand(earlier, identity).data
 	delta, copied := e.diff(parent, identity, e.buf)
 	whole := len(earlier.data)
-	if earlier.parent != nil && earlier.parent != earlier.kin.base {
+	if earlier.parent != nil && earlier.parent != earlier.family.base {
 		whole += len(earlier.parent.data)
 	}
 	if len(delta) > smallPatch+whole/2 || len(parent)-copied > maxObsolete {
 		return nil
 	}
-	return &Packed{form: formPatch, data: string(delta), parent: earlier, kin: earlier.kin}
+	return &Packed{storedAs: asPatch, data: string(delta), parent: earlier, family: earlier.family}
 }
 
 // amongSiblings returns the encoder's image as a difference from the nearest base, from a new one, or from none.
@@ -117,66 +116,67 @@ func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
 	}
 
 	cost := v.ownSize()
-	if v.parent != nil && v.parent != v.kin.base {
+	if v.parent != nil && v.parent != v.family.base {
 		cost += v.parent.ownSize()
 	}
 	p.mu.Lock()
-	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), AllocSize(len(e.buf))+packedSize+kinSize)
+	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), AllocSize(len(e.buf))+packedSize+familySize)
 	p.mu.Unlock()
 	if !due {
 		return v
 	}
-	k := &kin{layout: e.layout}
-	k.base = &Packed{form: formPlain, data: string(e.buf), kin: k}
+	k := &family{layout: e.layout}
+	k.base = &Packed{storedAs: asPlain, data: string(e.buf), family: k}
 	p.mu.Lock()
-	p.bases.offer(k, &s)
+	p.bases.activate(k, &s)
 	p.mu.Unlock()
 	return extend(k.base, nil)
 }
 
-// against returns nil unless the image uses a fair part of the base, which it would keep alive.
-func (e *encoder) against(k *kin, identity string) *Packed {
+// against returns nil unless the image uses most of the base. The object keeps its base alive after all
+// siblings have gone, and must then take little more than it would decoded.
+func (e *encoder) against(k *family, identity string) *Packed {
 	if k == nil {
 		return nil
 	}
-	delta, copied := e.diff(k.base.data, identity, e.buf)
-	if copied < len(k.base.data)/4 || !pays(delta, e.buf) {
+	delta, _ := e.diff(k.base.data, identity, e.buf)
+	if len(k.base.data)+len(delta) > e.heap+len(e.buf)+len(e.buf)/4 || !pays(delta, e.buf) {
 		return nil
 	}
-	return &Packed{form: formDelta, data: string(delta), parent: k.base, kin: k}
+	return &Packed{storedAs: asDelta, data: string(delta), parent: k.base, family: k}
 }
 
 // pays reports whether a delta saves enough to be worth expanding on every read.
 func pays(delta, image []byte) bool { return len(delta) <= len(image)-len(image)/8 }
 
 func (p *Packer) alone(e *encoder, identity string) *Packed {
-	k := p.kinWithoutBase(e.layout)
+	k := p.familyWithoutBase(e.layout)
 	if delta, _ := e.diff("", identity, e.buf); pays(delta, e.buf) {
-		return &Packed{form: formDelta, data: string(delta), kin: k}
+		return &Packed{storedAs: asDelta, data: string(delta), family: k}
 	}
 	if AllocSize(len(e.buf))-len(e.buf) <= maxSlack {
-		return &Packed{form: formPlain, data: string(e.buf), kin: k}
+		return &Packed{storedAs: asPlain, data: string(e.buf), family: k}
 	}
 	// A key of 32 KiB fills its allocation exactly. With the metadata it would take 40.
 	fits := allocFloor(len(e.buf))
-	return extend(&Packed{form: formPlain, data: string(e.buf[:fits]), kin: k}, e.buf[fits:])
+	return extend(&Packed{storedAs: asPlain, data: string(e.buf[:fits]), family: k}, e.buf[fits:])
 }
 
 // extend returns the image that is all of a plain parent, and then the rest.
 func extend(parent *Packed, rest []byte) *Packed {
 	delta := binary.AppendUvarint(nil, uint64(len(parent.data)+len(rest)))
 	delta = appendLiteral(appendStep(delta, nil, fromAligned, len(parent.data)), rest, fromNowhere)
-	return &Packed{form: formDelta, data: string(delta), parent: parent, kin: parent.kin}
+	return &Packed{storedAs: asDelta, data: string(delta), parent: parent, family: parent.family}
 }
 
-func (p *Packer) kinWithoutBase(l layout) *kin {
+func (p *Packer) familyWithoutBase(l layout) *family {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.baseless == nil {
-		p.baseless = map[layout]*kin{}
+		p.baseless = map[layout]*family{}
 	}
 	if p.baseless[l] == nil {
-		p.baseless[l] = &kin{layout: l}
+		p.baseless[l] = &family{layout: l}
 	}
 	return p.baseless[l]
 }

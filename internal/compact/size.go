@@ -83,8 +83,8 @@ func mapSize(n, slotSize int) int {
 	return mapHeaderSize + tables*(mapTableSize+AllocSize(mapTableSlots*(slotSize+1)))
 }
 
-// measure estimates the heap that an object of any type retains.
-func measure(obj any) int {
+// Measure estimates the heap that an object of any type retains.
+func Measure(obj any) int {
 	return new(meter).reachable(reflect.ValueOf(obj))
 }
 

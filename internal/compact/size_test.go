@@ -127,7 +127,7 @@ func TestPodsAreSmall(t *testing.T) {
 				p.Hold(packed[i])
 				return true
 			})
-			size, _ := p.Size()
+			size := p.Size()
 			unpacked := heapOf(n, func(i int) runtime.Object { return packed[i].Unpack(key(i)) })
 			t.Logf("bytes per pod: %d packed, %d unpacked, %d decoded", size/n, unpacked, decoded)
 			checkEstimate(t, "packed, with the bases", size/n, held)
@@ -144,7 +144,7 @@ func TestPodsAreSmall(t *testing.T) {
 
 func TestCompressionOnlyWhenItPays(t *testing.T) {
 	p := newPacker(t)
-	if v := p.Pack("a", randomSecret(0, 10_000), nil); v.form != formPlain {
+	if v := p.Pack("a", randomSecret(0, 10_000), nil); v.storedAs != asPlain {
 		t.Error("random bytes were compressed")
 	}
 	if size := p.Pack("a", hold(strings.Repeat("text", 2500)), nil).Size(); size > 1000 {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/authentication/user"
@@ -39,12 +40,14 @@ func Privileged(ctx context.Context) bool {
 	return ok && (u.GetName() == user.APIServerUser || slices.Contains(u.GetGroups(), user.SystemPrivilegedGroup))
 }
 
-// Quota counts the places that are taken. It is not safe for concurrent use.
+// Quota counts the places that are taken. It is safe for concurrent use.
 type Quota struct {
 	limit       int
 	owner, unit string
-	taken       int
-	held        map[Client]int
+
+	mu    sync.Mutex // guards the fields below
+	taken int
+	held  map[Client]int
 }
 
 // New returns a quota whose refusals read "<owner> has reached its limit of <limit> <unit>".
@@ -54,6 +57,8 @@ func New(limit int, owner, unit string) *Quota {
 
 // Take gives the client a place, or returns a 429 that names the limit.
 func (q *Quota) Take(c Client) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	switch free := q.limit - q.taken; {
 	case c.exempt:
 	case free <= 0:
@@ -69,8 +74,17 @@ func (q *Quota) Take(c Client) error {
 
 // Return gives back a place that the client took.
 func (q *Quota) Return(c Client) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
 	q.taken--
 	if q.held[c]--; q.held[c] == 0 {
 		delete(q.held, c)
 	}
+}
+
+// Taken is the number of places in use.
+func (q *Quota) Taken() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.taken
 }

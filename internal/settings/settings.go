@@ -8,27 +8,28 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"k8s.io/apiserver/pkg/registry/generic"
+
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 // These are also the defaults of an etcd3.Pool.
 const (
-	DefaultHeartbeat   = 5 * time.Second
-	DefaultEtcdTimeout = time.Minute
+	DefaultHeartbeat    = 5 * time.Second
+	DefaultStoreTimeout = time.Minute
 )
 
-// Settings is what the options of one cacher.Wrap or cacher.Decorator call add up to.
+// Settings is what the options of one call of cacher.Install, Wrap or Decorator add up to.
 type Settings struct {
 	// These have public options, which document them.
+	Backend           generic.StorageDecorator
 	MemoryBudget      int64
 	MaxWatchers       int
 	MaxFallbackScans  int
 	BackfillRevisions int64
 	AuditInterval     time.Duration
 	SharedBytes       bool
-	Unpacked          bool
-
-	// DefaultBudget equals MemoryBudget unless an option has chosen that.
-	DefaultBudget int64
+	Packing           bool
 
 	// HistoryWindow and HistoryMaxEvents, unless zero, replace the storage configuration's
 	// values, free of its lower bounds.
@@ -40,14 +41,14 @@ type Settings struct {
 	BackfillWindow time.Duration
 	// CheckSharedEvery is how many objects are sent from shared bytes for each that is encoded again and compared.
 	CheckSharedEvery int
-	// FormIdle is how long an unused decoded object or wire frame is kept.
-	FormIdle time.Duration
+	// EncodedIdle is how long an unused frame is kept.
+	EncodedIdle time.Duration
 	// BookmarkInterval is the time between a watcher's periodic bookmarks.
 	BookmarkInterval time.Duration
-	// Heartbeat is how often etcd's revision is read, once for all caches.
+	// Heartbeat is how often the store's revision is read, once for all caches.
 	Heartbeat time.Duration
-	// EtcdTimeout is the longest that etcd may owe an answer.
-	EtcdTimeout time.Duration
+	// StoreTimeout is the longest that the store may owe an answer.
+	StoreTimeout time.Duration
 	// FreshnessTimeout is how long a read waits for the cache to reach a revision.
 	FreshnessTimeout time.Duration
 	// DecodePatience is how long a value may fail to decrypt or decode before clients are told so.
@@ -60,10 +61,8 @@ type Settings struct {
 
 // Default returns the settings in force when no option is given.
 func Default() Settings {
-	budget := defaultMemoryBudget()
 	return Settings{
-		MemoryBudget:     budget,
-		DefaultBudget:    budget,
+		Packing:          true,
 		MaxWatchers:      2_000_000,
 		MaxFallbackScans: 4,
 		AuditInterval:    5 * time.Minute,
@@ -71,12 +70,12 @@ func Default() Settings {
 		CheckSharedEvery: 5000,
 		HistoryMinEvents: 100,
 		BackfillWindow:   5 * time.Minute,
-		FormIdle:         30 * time.Second,
+		EncodedIdle:      30 * time.Second,
 		BookmarkInterval: time.Minute,
 		Heartbeat:        DefaultHeartbeat,
-		EtcdTimeout:      DefaultEtcdTimeout,
-		FreshnessTimeout: 3 * time.Second,
-		DecodePatience:   30 * time.Second,
+		StoreTimeout:     DefaultStoreTimeout,
+		FreshnessTimeout: upstream.FreshnessTimeout,
+		DecodePatience:   upstream.DecodePatience,
 		ReadyGrace:       time.Second,
 	}
 }

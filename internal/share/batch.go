@@ -6,20 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apiserver/pkg/endpoints/request"
-	"k8s.io/apiserver/pkg/warning"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
 	"github.com/crowsnest/crowsnest/internal/envelope"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
-
-// batchQuery sets a batch apart in the request metrics. A list ignores dryRun, but the metrics make
-// a label of it, and leave such requests out of the latency SLI. The limit is for a batch that goes astray.
-const batchQuery = "dryRun=All&limit=1"
 
 // batchEncoder has objects encoded by the handler of a client's list. It sends that list down once
 // more, below the filters, and storage answers it with just those objects.
@@ -48,24 +42,21 @@ func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, er
 	if !ok {
 		return false, nil
 	}
-	if !isPlain(callStack(), listCalls) {
+	if !upstream.IsPlain(upstream.ListCalls) {
 		return true, errors.New("the resource's registry was replaced in the middle of a list")
 	}
 	items, err := apilist.Of(list)
+	if err == nil {
+		err = items.Set(b.objects)
+	}
 	if err != nil {
 		return true, err
-	}
-	items.Reserve(len(b.objects))
-	for _, obj := range b.objects {
-		if err := items.Append(obj); err != nil {
-			return true, err
-		}
 	}
 	b.filled, b.filledBy = true, r
 	return true, b.finish(items)
 }
 
-// encode is a ready.Encoder.
+// encode is a encoded.Encoder.
 func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
 	versions := make([]string, len(objects))
 	for i, obj := range objects {
@@ -104,7 +95,8 @@ func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([
 func (e batchEncoder) serve(objects []runtime.Object, body *bytes.Buffer) (redefined bool, err error) {
 	b := &batch{objects: objects, finish: e.list.finish}
 	response := &recorder{Buffer: body, header: http.Header{}}
-	e.list.x.api.ServeHTTP(response, e.request(b))
+	x := e.list.x
+	x.api.ServeHTTP(response, upstream.BatchRequest(context.WithValue(x.req.Context(), batchKey{}, b), x.req, e.accept))
 	if redefined = b.filled && b.filledBy != e.list.resource; redefined {
 		e.list.redefined.Store(true)
 	}
@@ -113,22 +105,6 @@ func (e batchEncoder) serve(objects []runtime.Object, body *bytes.Buffer) (redef
 	}
 	return redefined, nil
 }
-
-// request keeps the values of the client's context, which a registry's key function may need. It
-// does not end with the client, as others may be waiting for the same bytes.
-func (e batchEncoder) request(b *batch) *http.Request {
-	ctx := context.WithValue(context.WithoutCancel(e.list.x.req.Context()), batchKey{}, b)
-	ctx = request.WithReceivedTimestamp(warning.WithWarningRecorder(ctx, noWarnings{}), time.Now())
-	req := e.list.x.req.Clone(ctx)
-	req.Header, req.Body = http.Header{"Accept": {e.accept}}, http.NoBody
-	req.URL.RawQuery = batchQuery
-	return req
-}
-
-// noWarnings drops what the client has been told already.
-type noWarnings struct{}
-
-func (noWarnings) AddWarning(_, _ string) {}
 
 // recorder is a response in memory.
 type recorder struct {

@@ -1,24 +1,31 @@
 package share
 
-// outcome says whether a request is served from shared bytes, or why not. It is a metric's label.
-type outcome string
+import "github.com/crowsnest/crowsnest/internal/upstream"
+
+// outcome says whether a request is served from shared bytes, or why not.
+type outcome int
 
 const (
-	shared outcome = "shared"
+	shared outcome = iota
 	// distrusted is for a resource whose shared bytes were found wrong.
-	distrusted outcome = "mismatch"
+	distrusted
 	// audited is for a request whose response body goes to the audit log.
-	audited outcome = "audit"
+	audited
 	// otherFormat is for a Table, YAML, CBOR, indented JSON or a websocket.
-	otherFormat outcome = "format"
+	otherFormat
 	// notPlain is for a registry or a handler that could change what storage returns.
-	notPlain outcome = "registry"
+	notPlain
 )
+
+// String is the label in metrics.
+func (o outcome) String() string {
+	return [...]string{"shared", "mismatch", "audit", "format", "registry"}[o]
+}
 
 // facts is what the decision needs to know of a request that has reached a cache.
 type facts struct {
 	watch, websocket bool
-	format           format
+	format           upstream.Format
 	auditsBody       bool
 	plain            bool
 	distrusted       bool
@@ -31,7 +38,7 @@ func decide(f facts) outcome {
 	case !f.plain:
 		return notPlain
 	// Events are never indented, and never audited.
-	case f.format.accept == "" || f.websocket || f.format.pretty && !f.watch:
+	case f.format.Accept == "" || f.websocket || f.format.Pretty && !f.watch:
 		return otherFormat
 	case f.auditsBody && !f.watch:
 		return audited

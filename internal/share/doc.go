@@ -1,5 +1,5 @@
 // Package share answers HTTP lists, and the initial events of watches, from the bytes of package
-// ready. The API server still validates, negotiates and encodes; it just does not encode twice.
+// encoded. The API server still validates, negotiates and encodes; it just does not encode twice.
 //
 // [Filter] is the innermost handler of the server's chain. It puts an exchange into the context of
 // each list and watch, and passes the request on. When the request reaches a cache, its [Resource]
@@ -22,6 +22,6 @@
 //
 // Storage selects the objects for each request as ever, so only their encoding is shared. That is
 // right if nothing between storage and the filter looks at what passes, which the call stack
-// proves for each request (plain.go). Bytes are filed under a form that determines the encoder
-// completely (form.go), and a sample of them is compared with the encoder's.
+// proves for each request (package upstream). Bytes are filed under a format that determines the
+// encoder completely, and a sample of them is compared with the encoder's.
 package share

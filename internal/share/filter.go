@@ -4,13 +4,11 @@ import (
 	"context"
 	"maps"
 	"net/http"
-	"slices"
 
-	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/endpoints/responsewriter"
-	"k8s.io/apiserver/pkg/server/routine"
-	"k8s.io/component-base/featuregate"
+
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 // exchange is one client's list or watch. Its fields do not change once it is in a context.
@@ -23,17 +21,6 @@ type exchange struct {
 	// One of these is set, and is what the server writes to.
 	list  *listWriter
 	watch *watchWriter
-}
-
-// takeOverGzip reports whether the server would compress under the feature gate, and keeps it from doing so.
-func (x *exchange) takeOverGzip(gate featuregate.Feature) bool {
-	defer x.req.Header.Del("Accept-Encoding")
-	return responsewriters.ContentEncodingSupported(x.req, gate) == "gzip"
-}
-
-func announceGzip(header http.Header) {
-	header.Set("Content-Encoding", "gzip")
-	header.Add("Vary", "Accept-Encoding")
 }
 
 type exchangeKey struct{}
@@ -57,10 +44,7 @@ func Filter(api http.Handler, observer Observer) http.Handler {
 		if info.Verb == "watch" {
 			x.watch = &watchWriter{ResponseWriter: w}
 			api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.watch), x.req)
-			// With APIServingWithRoutine, the watch is served after the handlers have returned.
-			if !routine.AppendTask(req.Context(), &routine.Task{Func: x.watch.finish}) {
-				x.watch.finish()
-			}
+			upstream.AfterWatch(req.Context(), x.watch.finish)
 			return
 		}
 		x.list = &listWriter{ResponseWriter: w, x: x, observer: observer}
@@ -86,7 +70,7 @@ type Observer interface {
 
 // observe must run on the goroutine that writes the list.
 func observe(observer Observer, info *request.RequestInfo) {
-	if !observer.Knows(info) && slices.Contains(callStack(), listCalls[len(listCalls)-1]) {
+	if !observer.Knows(info) && upstream.InListHandler() {
 		observer.Listed(info)
 	}
 }

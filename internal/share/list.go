@@ -4,40 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 	"net/http"
 	"slices"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apiserver/pkg/features"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
-	"github.com/crowsnest/crowsnest/internal/ready"
-	"github.com/crowsnest/crowsnest/watchcache"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
-
-// gzipThreshold is the length up to which the API server does not compress a response.
-const gzipThreshold = 128 << 10
 
 var errOtherFormat = errors.New("the server chose a format that is not shared")
 
-// List is what storage has selected for one response.
-type List struct {
-	// Entries are readable, and in key order. Filtered says that a selector chose among their neighbours.
-	Entries  []*watchcache.Entry
-	Filtered bool
-	// Finish sets the metadata of a list of any of the entries to that of the response.
-	Finish func(apilist.Items) error
-}
-
-// TakeList reports whether the entries will be written from shared bytes. If so, storage must
-// return its list finished but empty. It must be called on the goroutine that called storage.
-func (r *Resource) TakeList(ctx context.Context, list List) bool {
-	if len(list.Entries) == 0 {
-		return false
-	}
+// TakeList reports whether the objects, of which there is at least one, will be written from shared
+// bytes. If so, storage must return its list finished but empty. finish gives a list of any of the objects the
+// metadata of the response. TakeList must be called on the goroutine that called storage.
+func (r *Resource) TakeList(ctx context.Context, stages iter.Seq[encoded.Stage], finish func(apilist.Items) error) bool {
 	x := r.take(ctx, false)
 	if x == nil {
 		return false
@@ -45,9 +31,9 @@ func (r *Resource) TakeList(ctx context.Context, list List) bool {
 	x.list.taken = &takenList{
 		x:           x,
 		resource:    r,
-		stages:      slices.Collect(ready.Stages(watchcache.Shareables(slices.Values(list.Entries)), list.Filtered)),
-		finish:      list.Finish,
-		acceptsGzip: x.takeOverGzip(features.APIResponseCompression),
+		stages:      slices.Collect(stages),
+		finish:      finish,
+		acceptsGzip: upstream.TakeOverGzip(x.req, false),
 	}
 	return true
 }
@@ -56,7 +42,7 @@ func (r *Resource) TakeList(ctx context.Context, list List) bool {
 type takenList struct {
 	x           *exchange
 	resource    *Resource
-	stages      []ready.Stage
+	stages      []encoded.Stage
 	finish      func(apilist.Items) error
 	acceptsGzip bool
 	// redefined is set once a batch has reached another store, after an edit of the resource's definition.
@@ -70,8 +56,8 @@ type takenList struct {
 // answer writes the response around the envelope of an empty list, or returns envelope.ErrIncomplete.
 func (l *takenList) answer(empty []byte) error {
 	ctx, info, mediaType := l.x.req.Context(), l.x.info, l.x.w.Header().Get("Content-Type")
-	format := negotiate(l.x.req, l.resource.unstructured, mediaType)
-	if format.accept == "" || format.pretty {
+	format := upstream.Negotiate(l.x.req, l.resource.unstructured, mediaType)
+	if format.Accept == "" || format.Pretty {
 		return errOtherFormat
 	}
 	read := envelope.JSON
@@ -82,31 +68,31 @@ func (l *takenList) answer(empty []byte) error {
 	if err != nil {
 		return err
 	}
-	sender := ready.NewSender(ready.Form{
+	sender := encoded.Sender{Meter: (*meter)(l.resource), Format: encoded.Format{
 		// One store may serve several groups and versions.
-		ID:        fmt.Sprintf("list of %s/%s/%s in %s", info.APIGroup, info.APIVersion, info.Resource, format.accept),
+		ID:        fmt.Sprintf("list of %s/%s/%s in %s", info.APIGroup, info.APIVersion, info.Resource, format.Accept),
 		Separator: around.Separator(),
-		Encode:    batchEncoder{list: l, accept: format.accept, read: read, around: around}.encode,
-	}, (*meter)(l.resource))
+		Encode:    batchEncoder{list: l, accept: format.Accept, read: read, around: around}.encode,
+	}}
 	return l.send(ctx, sender, around)
 }
 
-func (l *takenList) send(ctx context.Context, sender *ready.Sender, around envelope.Envelope) error {
+func (l *takenList) send(ctx context.Context, sender encoded.Sender, around envelope.Envelope) error {
 	var enough int64
 	switch {
 	case around.NeedsSize():
 		enough = math.MaxInt64
 	case l.acceptsGzip:
-		enough = gzipThreshold + 1
+		enough = upstream.GzipThreshold + 1
 	}
 	size, err := l.measure(ctx, sender, len(around.Separator()), enough)
 	if err != nil {
 		return err
 	}
 	head := around.Head(size)
-	l.gzip = l.acceptsGzip && int64(len(head)+len(around.Tail()))+size > gzipThreshold
+	l.gzip = l.acceptsGzip && int64(len(head)+len(around.Tail()))+size > upstream.GzipThreshold
 
-	out := ready.NewOutput(l, l.gzip)
+	out := encoded.NewOutput(l, l.gzip)
 	_, _ = out.Write(head) // any error comes again
 	for i := range l.stages {
 		if i > 0 {
@@ -119,17 +105,17 @@ func (l *takenList) send(ctx context.Context, sender *ready.Sender, around envel
 			return err
 		}
 		// A slow client should not hold on to the entries that it has had.
-		l.stages[i] = ready.Stage{}
+		l.stages[i] = encoded.Stage{}
 	}
 	if got := out.Size() - int64(len(head)); around.NeedsSize() && got != size {
-		return fmt.Errorf("%w: items that took %d bytes now take %d", ready.ErrMismatch, size, got)
+		return fmt.Errorf("%w: items that took %d bytes now take %d", encoded.ErrMismatch, size, got)
 	}
 	_, _ = out.Write(around.Tail())
 	return out.Close()
 }
 
 // measure returns the length of the items and their separators, or of enough of them.
-func (l *takenList) measure(ctx context.Context, sender *ready.Sender, separator int, enough int64) (size int64, err error) {
+func (l *takenList) measure(ctx context.Context, sender encoded.Sender, separator int, enough int64) (size int64, err error) {
 	for i := 0; i < len(l.stages) && size < enough; i++ {
 		if err := context.Cause(ctx); err != nil {
 			return 0, err
@@ -151,7 +137,7 @@ func (l *takenList) Write(p []byte) (int, error) {
 	if !l.started {
 		l.started = true
 		if l.gzip {
-			announceGzip(w.Header())
+			upstream.AnnounceGzip(w.Header())
 		}
 		w.WriteHeader(http.StatusOK)
 	}

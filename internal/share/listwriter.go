@@ -5,8 +5,8 @@ import (
 	"errors"
 	"net/http"
 
+	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
-	"github.com/crowsnest/crowsnest/internal/ready"
 )
 
 // listWriter is what the server writes a list to. Unless storage has taken the list and the status
@@ -71,7 +71,7 @@ func (w *listWriter) finish() ending {
 	ctx := w.x.req.Context()
 	w.taken.resource.failed(ctx, w.err, w.taken.redefined.Load())
 	switch {
-	case errors.Is(w.err, ready.ErrWrite):
+	case errors.Is(w.err, encoded.ErrWrite):
 		return sent
 	// An abort would be audited as a panic, which no client should be able to cause by leaving.
 	case w.taken.started && errors.Is(ctx.Err(), context.Canceled):

@@ -6,63 +6,83 @@ import (
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	auditinternal "k8s.io/apiserver/pkg/apis/audit"
-	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/klog/v2"
 	"k8s.io/streaming/pkg/httpstream/wsstream"
 
+	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
-	"github.com/crowsnest/crowsnest/internal/ready"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 // errDistrusted ends the responses that are under way when a mismatch is found.
 var errDistrusted = errors.New("the resource has stopped sharing bytes")
 
 // Resource is the sharing of one store. It outlasts the store's caches, and needs no closing.
-// A nil one takes no request.
 type Resource struct {
-	metrics      *telemetry.Resource
-	unstructured bool
-	checkEvery   int64
+	metrics               *telemetry.Resource
+	enabled, unstructured bool
+	checkEvery            int64
 
-	sent       atomic.Int64
-	distrusted atomic.Bool
-	lists      record
+	sent atomic.Int64
+	// seen has a bit for each outcome that lists have had, and for distrusted once a mismatch has ended sharing.
+	seen atomic.Uint32
 }
 
-// NewResource returns the sharing of a store of objects like example. One in checkEvery of those
-// that it sends is encoded again and compared, starting with one of the first.
-func NewResource(example runtime.Object, checkEvery int, metrics *telemetry.Resource) *Resource {
-	_, unstructured := example.(runtime.Unstructured)
-	return &Resource{metrics: metrics, unstructured: unstructured, checkEvery: int64(checkEvery)}
+// NewResource returns the sharing of a store of objects like example. Unless it is enabled, it takes no
+// request. One in checkEvery of the objects that it sends is encoded again and compared, starting with
+// one of the first.
+func NewResource(enabled bool, example runtime.Object, checkEvery int, metrics *telemetry.Resource) *Resource {
+	return &Resource{metrics: metrics, enabled: enabled, unstructured: upstream.IsCustom(example), checkEvery: int64(checkEvery)}
 }
+
+// note reports whether the outcome is new.
+func (r *Resource) note(o outcome) bool { return r.seen.Or(1<<o)&(1<<o) == 0 }
+func (r *Resource) saw(o outcome) bool  { return r.seen.Load()&(1<<o) != 0 }
 
 // Distrusted reports whether a mismatch has ended sharing.
-func (r *Resource) Distrusted() bool { return r != nil && r.distrusted.Load() }
+func (r *Resource) Distrusted() bool { return r.saw(distrusted) }
+
+// WhyNotShared says why no list is served from shared bytes, or nothing if some are. What one client
+// asks for, such as a Table, cannot hide that others are served, nor a cause that is the server's.
+func (r *Resource) WhyNotShared() string {
+	switch {
+	case r.saw(distrusted):
+		return "shared bytes were found to differ from the encoder's"
+	case r.saw(shared):
+		return ""
+	case r.saw(audited):
+		return "the audit policy records the bodies of its responses"
+	case r.saw(notPlain):
+		return "its registry declares its own List, or lies behind a handler of the server's own"
+	case r.saw(otherFormat):
+		return "clients have asked only for tables, YAML, CBOR or indented JSON"
+	}
+	return "the cache has served no list with items yet"
+}
 
 // take returns the exchange of a request that is to be served from shared bytes, and otherwise nil.
 // It must run on the goroutine that called storage.
 func (r *Resource) take(ctx context.Context, watch bool) *exchange {
 	x := exchangeFrom(ctx)
-	if r == nil || x == nil || watch != (x.watch != nil) {
+	if !r.enabled || x == nil || watch != (x.watch != nil) {
 		return nil
 	}
-	calls := listCalls
+	calls := upstream.ListCalls
 	if watch {
-		calls = watchCalls
+		calls = upstream.WatchCalls
 	}
 	// Any code that is given the context can come here, from any goroutine, so x is only read.
-	f := facts{watch: watch, plain: isPlain(callStack(), calls), distrusted: r.Distrusted()}
+	f := facts{watch: watch, plain: upstream.IsPlain(calls), distrusted: r.Distrusted()}
 	if f.plain {
 		f.websocket = wsstream.IsWebSocketRequest(x.req)
-		f.format = negotiate(x.req, r.unstructured, usualMediaTypes()...)
-		f.auditsBody = auditsBody(ctx)
+		f.format = upstream.Negotiate(x.req, r.unstructured, upstream.UsualMediaTypes()...)
+		f.auditsBody = upstream.AuditsBody(ctx)
 	}
 	outcome := decide(f)
-	r.metrics.SharedRead(string(outcome))
+	r.metrics.SharedRead(outcome.String())
 	if !watch {
-		r.lists.note(outcome)
+		r.note(outcome)
 	}
 	if outcome != shared {
 		return nil
@@ -70,13 +90,8 @@ func (r *Resource) take(ctx context.Context, watch bool) *exchange {
 	return x
 }
 
-func auditsBody(ctx context.Context) bool {
-	event := audit.AuditContextFrom(ctx)
-	return event != nil && event.GetEventLevel().GreaterOrEqual(auditinternal.LevelRequestResponse)
-}
-
 // send writes a stage, unless the resource is distrusted by now.
-func (r *Resource) send(ctx context.Context, sender *ready.Sender, stage ready.Stage, out *ready.Output) error {
+func (r *Resource) send(ctx context.Context, sender encoded.Sender, stage encoded.Stage, out *encoded.Output) error {
 	if r.Distrusted() {
 		return errDistrusted
 	}
@@ -89,20 +104,20 @@ func (r *Resource) send(ctx context.Context, sender *ready.Sender, stage ready.S
 func (r *Resource) failed(ctx context.Context, err error, redefined bool) {
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", r.metrics.String())
 	switch {
-	case !redefined && (errors.Is(err, ready.ErrMismatch) || errors.Is(err, envelope.ErrShape)):
-		if r.distrusted.CompareAndSwap(false, true) {
+	case !redefined && (errors.Is(err, encoded.ErrMismatch) || errors.Is(err, envelope.ErrShape)):
+		if r.note(distrusted) {
 			r.metrics.SharedMismatch()
 			logger.Error(err, "Stopped sharing bytes; the resource is encoded for each request from now on")
 		}
 	case redefined || errors.Is(err, errOtherFormat) || errors.Is(err, envelope.ErrLayout) ||
-		errors.Is(err, errDistrusted) || errors.Is(err, ready.ErrWrite) || ctx.Err() != nil:
+		errors.Is(err, errDistrusted) || errors.Is(err, encoded.ErrWrite) || ctx.Err() != nil:
 		logger.V(4).Info("Gave up a response from shared bytes", "cause", err)
 	default:
 		logger.Error(err, "Could not serve a response from shared bytes")
 	}
 }
 
-// meter is a Resource as a ready.Meter.
+// meter is a Resource as a encoded.Meter.
 type meter Resource
 
 func (m *meter) Encoded(objects int) { m.metrics.SharedObjects("encoded", objects) }

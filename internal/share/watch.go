@@ -9,37 +9,32 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer/json"
-	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/endpoints/metrics"
-	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
-	"github.com/crowsnest/crowsnest/internal/ready"
-	"github.com/crowsnest/crowsnest/watchcache"
+	"github.com/crowsnest/crowsnest/internal/encoded"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 // TakeWatch returns what sends a watch's initial events from shared bytes, or nil. It must be
 // called on the goroutine that called storage.
-func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) watchcache.InitialSender {
+func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) func(context.Context, iter.Seq[encoded.Stage], func(watch.Event) error) (int, error) {
 	x := r.take(ctx, true)
 	if x == nil {
 		return nil
 	}
-	// The server compresses no other watch.
-	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && x.takeOverGzip(features.WatchListCompression)
-	filtered := !opts.Predicate.Empty()
-	return func(ctx context.Context, entries iter.Seq[*watchcache.Entry], send func(watch.Event) error) (sent int, err error) {
-		for stage := range ready.Stages(watchcache.Shareables(entries), filtered) {
+	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && upstream.TakeOverGzip(x.req, true)
+	return func(ctx context.Context, stages iter.Seq[encoded.Stage], send func(watch.Event) error) (sent int, err error) {
+		for stage := range stages {
 			written := make(chan struct{})
 			if err := send(watch.Event{Type: watch.Added, Object: &bundle{x: x, resource: r, stage: stage, written: written}}); err != nil {
 				return sent, err
 			}
 			sent += stage.Len()
-			// The channel would take every bundle at once. The watch would then count as started,
-			// and give up its seats in priority and fairness before the work was done.
+			// The watch must not count as started, and give up its seats in priority and fairness,
+			// before the work is done.
 			select {
 			case <-written:
 			case <-ctx.Done():
@@ -55,7 +50,7 @@ func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) watc
 type bundle struct {
 	x        *exchange
 	resource *Resource
-	stage    ready.Stage
+	stage    encoded.Stage
 	written  chan struct{}
 }
 
@@ -70,15 +65,15 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 	defer close(b.written)
 	ctx, info := b.x.req.Context(), b.x.info
 	var err error
-	if frame, known := framings[b.x.w.Header().Get("Content-Type")]; known {
+	if frame, known := upstream.Framers[b.x.w.Header().Get("Content-Type")]; known {
 		framed := func(obj runtime.Object, w io.Writer) error { return encode(obj, frame.NewFrameWriter(w)) }
-		err = b.send(ctx, ready.Form{ID: "framed " + string(id), Encode: ready.EncodeEach(framed)})
+		err = b.send(ctx, encoded.Format{ID: "framed " + string(id), Encode: encoded.EncodeEach(framed)})
 	} else {
 		// A server with serializers of its own can choose otherwise than was foreseen.
 		err = b.encodeEach(encode, framer)
 	}
 	if err != nil {
-		if b.resource.failed(ctx, err, false); errors.Is(err, ready.ErrWrite) || ctx.Err() != nil {
+		if b.resource.failed(ctx, err, false); errors.Is(err, encoded.ErrWrite) || ctx.Err() != nil {
 			return err
 		}
 		// The handler would end the stream cleanly, and a client without bookmarks could not tell.
@@ -89,9 +84,9 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 	return nil
 }
 
-func (b *bundle) send(ctx context.Context, form ready.Form) error {
+func (b *bundle) send(ctx context.Context, format encoded.Format) error {
 	out := b.x.watch.output()
-	if err := b.resource.send(ctx, ready.NewSender(form, (*meter)(b.resource)), b.stage, out); err != nil {
+	if err := b.resource.send(ctx, encoded.Sender{Format: format, Meter: (*meter)(b.resource)}, b.stage, out); err != nil {
 		return err
 	}
 	return out.Flush()
@@ -99,15 +94,9 @@ func (b *bundle) send(ctx context.Context, form ready.Form) error {
 
 func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
 	for o := range b.stage.Objects() {
-		if err := encode(o.Decode(), framer); err != nil {
+		if err := encode(o.Object(), framer); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// framings has the framer of each Content-Type whose events are shared.
-var framings = map[string]runtime.Framer{
-	runtime.ContentTypeJSON:                       json.Framer,
-	runtime.ContentTypeProtobuf + ";stream=watch": protobuf.LengthDelimitedFramer,
 }

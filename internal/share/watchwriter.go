@@ -3,7 +3,8 @@ package share
 import (
 	"net/http"
 
-	"github.com/crowsnest/crowsnest/internal/ready"
+	"github.com/crowsnest/crowsnest/internal/encoded"
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 // watchWriter is what the server writes a watch to. It passes everything on, unless it has taken over
@@ -15,7 +16,7 @@ type watchWriter struct {
 	// gzip is set by storage, before anything is written.
 	gzip bool
 	// member is set from the header on, if there is to be one.
-	member *ready.Output
+	member *encoded.Output
 }
 
 // Unwrap implements responsewriter.UserProvidedDecorator.
@@ -23,8 +24,8 @@ func (w *watchWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w *watchWriter) WriteHeader(status int) {
 	if w.gzip && status == http.StatusOK {
-		announceGzip(w.Header())
-		w.member = ready.NewOutput(w.ResponseWriter, true)
+		upstream.AnnounceGzip(w.Header())
+		w.member = encoded.NewOutput(w.ResponseWriter, true)
 	}
 	w.ResponseWriter.WriteHeader(status)
 }
@@ -45,11 +46,11 @@ func (w *watchWriter) Flush() {
 }
 
 // output returns where a bundle is to write.
-func (w *watchWriter) output() *ready.Output {
+func (w *watchWriter) output() *encoded.Output {
 	if w.member != nil {
 		return w.member
 	}
-	return ready.NewOutput(w.ResponseWriter, false)
+	return encoded.NewOutput(w.ResponseWriter, false)
 }
 
 // finish is called when the watch has ended.

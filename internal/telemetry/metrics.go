@@ -1,6 +1,7 @@
 package telemetry
 
 import (
+	"slices"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -8,17 +9,13 @@ import (
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 	"k8s.io/component-base/metrics"
 	"k8s.io/component-base/metrics/legacyregistry"
+
+	"github.com/crowsnest/crowsnest/internal/memory"
 )
 
 const namespace = "crowsnest"
 
 var (
-	memoryBytes       = gauge("memory_bytes", "Bytes held, by kind: entries, history, decoded, frames, shared, indexes, snapshots or incoming.", "kind")
-	watchers          = gauge("watchers", "Open watchers, by state: starting, live or lagging.", "state")
-	unreadable        = gauge("unreadable_objects", "Stored values that cannot be decrypted or decoded.")
-	ready             = gauge("ready", "Caches of the resource that are filled and serving.")
-	behind            = gauge("behind", "Caches of the resource that cannot show that they are current.")
-	reduced           = gauge("reduced", "Caches of the resource that work in a reduced mode, by mode.", "mode")
 	formLookups       = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
 	rebuilds          = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
 	backfills         = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
@@ -29,34 +26,19 @@ var (
 	sharedMismatches  = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
 	packingMismatches = counter("packing_mismatches_total", "Caches that stopped packing because an object unpacked to something else.")
 
-	// BudgetBytes is the sum of the memory budgets in use.
-	BudgetBytes = metrics.NewGauge(&metrics.GaugeOpts{
-		Namespace: namespace, Name: "memory_budget_bytes", StabilityLevel: metrics.ALPHA,
-		Help: "The limit on all kinds of memory_bytes but entries, together.",
-	})
-
-	gauges   = []*metrics.GaugeVec{memoryBytes, watchers, unreadable, ready, behind, reduced}
 	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
-
-func gauge(name, help string, labels ...string) *metrics.GaugeVec {
-	return metrics.NewGaugeVec(&metrics.GaugeOpts{Namespace: namespace, Name: name, Help: help, StabilityLevel: metrics.ALPHA},
-		append([]string{"group", "resource"}, labels...))
-}
 
 func counter(name, help string, labels ...string) *metrics.CounterVec {
 	return metrics.NewCounterVec(&metrics.CounterOpts{Namespace: namespace, Name: name, Help: help, StabilityLevel: metrics.ALPHA},
 		append([]string{"group", "resource"}, labels...))
 }
 
-// Register adds our series, and the stock cacher's that we keep up, to the server's registry.
-var Register = sync.OnceFunc(func() {
+// register adds our series, and the stock cacher's that we keep up, to the server's registry.
+var register = sync.OnceFunc(func() {
 	stock.Register()
 	registerBuildInfo()
-	legacyregistry.MustRegister(BudgetBytes)
-	for _, g := range gauges {
-		legacyregistry.MustRegister(g)
-	}
+	legacyregistry.CustomMustRegister(&collector{})
 	for _, c := range counters {
 		legacyregistry.MustRegister(c)
 	}
@@ -74,106 +56,76 @@ const (
 	OtherCause RebuildCause = "other"
 )
 
-// users counts the holders of each resource's series. A custom resource has one store per
-// version, and two while it is being changed.
-var users = struct {
+// open has the stores whose series exist. A custom resource has one store per version, and two while
+// it is being changed.
+var open struct {
 	sync.Mutex
-	count map[schema.GroupResource]int
-}{count: map[schema.GroupResource]int{}}
+	resources []*Resource
+}
 
-// Resource is one resource's series. Gauges are shared between its stores, so add to them, and
-// take the same away before Release.
+// Resource is one store's part in the series of its resource.
 type Resource struct {
 	schema.GroupResource
+	budget *memory.Budget
+	gauges func() Gauges // guarded by open; nil without a cache
 
-	EntryBytes, HistoryBytes, DecodedBytes, FrameBytes    metrics.GaugeMetric
-	SharedBytes, IndexBytes, SnapshotBytes, IncomingBytes metrics.GaugeMetric
-	Starting, Live, Lagging, Unreadable, Ready, Behind    metrics.GaugeMetric
-	DecodedHits, DecodedMisses, FrameHits, FrameMisses    metrics.CounterMetric
-	FallbackScans                                         metrics.CounterMetric
-
+	// These are nil without a cache.
+	DecodedHits, DecodedMisses, FrameHits, FrameMisses, FallbackScans metrics.CounterMetric
 	// These are the stock cacher's series.
 	Received, Dispatched, InitialEvents, Terminated metrics.CounterMetric
 	Resync                                          stock.ResyncMetrics
 }
 
-// AcquireUncached is for a resource without a cache, which has only what the methods count. The fields are nil.
-func AcquireUncached(gr schema.GroupResource) *Resource {
-	hold(gr)
-	return &Resource{GroupResource: gr}
+// Acquire returns the series of a store on a budget. They last until Release.
+func Acquire(gr schema.GroupResource, budget *memory.Budget) *Resource {
+	register()
+	r := &Resource{GroupResource: gr, budget: budget}
+	open.Lock()
+	defer open.Unlock()
+	open.resources = append(open.resources, r)
+	return r
 }
 
-// hold keeps the resource's series from being removed until Release.
-func hold(gr schema.GroupResource) {
-	Register()
-	users.Lock()
-	defer users.Unlock()
-	users.count[gr]++
-}
-
-// Acquire returns a resource's series.
-func Acquire(gr schema.GroupResource) *Resource {
-	hold(gr)
-	g, r := gr.Group, gr.Resource
+// Cached adds the series of a cache, before the store is in use. gauges is called for each scrape.
+func (r *Resource) Cached(gauges func() Gauges) *Resource {
+	group, name := r.Group, r.Resource
 	// Rebuilds and mismatches are rare, and increase() misses the first one of a series that starts at 1.
 	for _, cause := range []RebuildCause{Restored, Compacted, OutOfOrder, Diverged, OtherCause} {
-		rebuilds.WithLabelValues(g, r, string(cause))
+		rebuilds.WithLabelValues(group, name, string(cause))
 	}
-	sharedMismatches.WithLabelValues(g, r)
-	packingMismatches.WithLabelValues(g, r)
-	return &Resource{
-		GroupResource: gr,
-		EntryBytes:    memoryBytes.WithLabelValues(g, r, "entries"),
-		HistoryBytes:  memoryBytes.WithLabelValues(g, r, "history"),
-		DecodedBytes:  memoryBytes.WithLabelValues(g, r, "decoded"),
-		FrameBytes:    memoryBytes.WithLabelValues(g, r, "frames"),
-		SharedBytes:   memoryBytes.WithLabelValues(g, r, "shared"),
-		IndexBytes:    memoryBytes.WithLabelValues(g, r, "indexes"),
-		SnapshotBytes: memoryBytes.WithLabelValues(g, r, "snapshots"),
-		IncomingBytes: memoryBytes.WithLabelValues(g, r, "incoming"),
-		Starting:      watchers.WithLabelValues(g, r, "starting"),
-		Live:          watchers.WithLabelValues(g, r, "live"),
-		Lagging:       watchers.WithLabelValues(g, r, "lagging"),
-		Unreadable:    unreadable.WithLabelValues(g, r),
-		Ready:         ready.WithLabelValues(g, r),
-		Behind:        behind.WithLabelValues(g, r),
-		DecodedHits:   formLookups.WithLabelValues(g, r, "decoded", "hit"),
-		DecodedMisses: formLookups.WithLabelValues(g, r, "decoded", "miss"),
-		FrameHits:     formLookups.WithLabelValues(g, r, "frame", "hit"),
-		FrameMisses:   formLookups.WithLabelValues(g, r, "frame", "miss"),
-		FallbackScans: etcdFallback.WithLabelValues(g, r),
-		Received:      stock.EventsReceivedCounter.WithLabelValues(g, r),
-		Dispatched:    stock.EventsCounter.WithLabelValues(g, r),
-		InitialEvents: stock.InitCounter.WithLabelValues(g, r),
-		Terminated:    stock.TerminatedWatchersCounter.WithLabelValues(g, r),
-		Resync:        stock.NewResyncMetrics(gr),
-	}
+	sharedMismatches.WithLabelValues(group, name)
+	packingMismatches.WithLabelValues(group, name)
+	r.DecodedHits, r.DecodedMisses = formLookups.WithLabelValues(group, name, "decoded", "hit"), formLookups.WithLabelValues(group, name, "decoded", "miss")
+	r.FrameHits, r.FrameMisses = formLookups.WithLabelValues(group, name, "frame", "hit"), formLookups.WithLabelValues(group, name, "frame", "miss")
+	r.FallbackScans = etcdFallback.WithLabelValues(group, name)
+	r.Received, r.Dispatched = stock.EventsReceivedCounter.WithLabelValues(group, name), stock.EventsCounter.WithLabelValues(group, name)
+	r.InitialEvents, r.Terminated = stock.InitCounter.WithLabelValues(group, name), stock.TerminatedWatchersCounter.WithLabelValues(group, name)
+	r.Resync = stock.NewResyncMetrics(r.GroupResource)
+	open.Lock()
+	defer open.Unlock()
+	r.gauges = gauges
+	return r
 }
 
-// Release removes our series for the resource, if this was their last holder.
+// Release removes our series for the resource, if this was its last store.
 func (r *Resource) Release() {
-	users.Lock()
-	defer users.Unlock()
-	if users.count[r.GroupResource]--; users.count[r.GroupResource] > 0 {
+	open.Lock()
+	defer open.Unlock()
+	open.resources = slices.DeleteFunc(open.resources, func(other *Resource) bool { return other == r })
+	if slices.ContainsFunc(open.resources, func(other *Resource) bool { return other.GroupResource == r.GroupResource }) {
 		return
-	}
-	delete(users.count, r.GroupResource)
-	labels := prometheus.Labels{"group": r.Group, "resource": r.Resource}
-	for _, g := range gauges {
-		if g.IsCreated() {
-			g.DeletePartialMatch(labels)
-		}
 	}
 	for _, c := range counters {
 		if c.IsCreated() {
-			c.DeletePartialMatch(labels)
+			c.DeletePartialMatch(prometheus.Labels{"group": r.Group, "resource": r.Resource})
 		}
 	}
 }
 
-// Reduced returns the gauge of a reduced mode.
-func (r *Resource) Reduced(mode string) metrics.GaugeMetric {
-	return reduced.WithLabelValues(r.Group, r.Resource, mode)
+// CacheState sets the stock cacher's gauges.
+func (r *Resource) CacheState(revision int64, maxEvents int) {
+	stock.RecordResourceVersion(r.GroupResource, uint64(revision))
+	stock.WatchCacheCapacity.WithLabelValues(r.Group, r.Resource).Set(float64(maxEvents))
 }
 
 // Rebuilt counts a cache that was thrown away.

@@ -17,7 +17,7 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/internal/localkube"
+	"github.com/crowsnest/crowsnest/integration/localkube"
 )
 
 // runWhole takes the steps against a kube-apiserver, which is then the subject. The limit has one

@@ -1,9 +1,7 @@
 package suite
 
 import (
-	"errors"
 	"fmt"
-	"iter"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -14,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/internal/memory"
+	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
@@ -67,17 +67,12 @@ func (t *trial) newWriter(copies int) (*writer, error) {
 	if err != nil {
 		return nil, err
 	}
+	resource, budget := t.Dataset.Resource().GroupResource(), memory.NewBudget(1<<30)
 	w := &writer{samples: samples, objects: copies * len(samples), cache: watchcache.New(watchcache.Config{
-		Resource:         t.Dataset.Resource().GroupResource(),
-		Prefix:           "/configmaps/",
-		NewFunc:          t.server.Store.New,
-		GetAttrs:         storage.DefaultNamespaceScopedAttr,
-		ReadError:        func(iter.Seq2[string, error]) error { return errors.New("an object is unreadable") },
-		Budget:           watchcache.NewBudget(1<<30, time.Minute),
-		HistoryWindow:    75 * time.Second,
-		HistoryMaxEvents: 100 << 10,
-		BookmarkInterval: time.Minute,
-		MaxWatchers:      1,
+		ObjectConfig: watchcache.ObjectConfig{Resource: resource, NewFunc: t.server.Store.New, GetAttrs: storage.DefaultNamespaceScopedAttr},
+		WatchOptions: watchcache.WatchOptions{Prefix: "/configmaps/", BookmarkInterval: time.Minute},
+		History:      watchcache.HistoryLimits{Window: 75 * time.Second, MaxEvents: 100 << 10},
+		Budget:       budget, EncodedIdle: time.Minute, Metrics: telemetry.Acquire(resource, budget).Cached(nil),
 	})}
 	entries := make([]*watchcache.Entry, w.objects)
 	for i := range entries {

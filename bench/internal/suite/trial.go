@@ -19,7 +19,7 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/bench/internal/server"
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/internal/localkube"
+	"github.com/crowsnest/crowsnest/integration/localkube"
 )
 
 // A trial is the state of a contender process.

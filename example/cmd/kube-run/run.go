@@ -10,7 +10,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
-	"github.com/crowsnest/crowsnest/internal/localkube"
+	"github.com/crowsnest/crowsnest/integration/localkube"
 )
 
 // run serves until ctx ends or the server exits.

@@ -1,0 +1,102 @@
+package backend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/crowsnest/crowsnest/internal/worker"
+)
+
+const (
+	// answerTimeout is how long a store has to answer a request for progress, until it has shown that it does.
+	answerTimeout = time.Second
+	// proof is how many answers in a row show that. One bookmark could be a periodic one.
+	proof = 3
+)
+
+var errSilent = errors.New("the store does not answer RequestWatchProgress with a bookmark")
+
+// progress finds out whether a store reports progress on request. Many return nil from
+// RequestWatchProgress and do nothing, so only bookmarks count. Until one is overdue, a store has the
+// benefit of the doubt: etcd, for one, does not answer before there has been a write.
+type progress struct {
+	// requests calls the store on a goroutine of its own, since that may block until the answer is read.
+	requests *worker.Queue[struct{}]
+
+	mu                 sync.Mutex // guards the fields below
+	answers            int
+	askedAt, owedSince time.Time
+	verdict            error // why the store does not; it holds until there is proof
+}
+
+func newProgress(ctx context.Context, call func(context.Context) error) *progress {
+	p := &progress{}
+	p.requests = worker.NewQueue(ctx, func([]struct{}) []struct{} {
+		if err := call(ctx); err != nil {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.verdict = fmt.Errorf("the store refuses RequestWatchProgress: %w", err)
+		}
+		return nil
+	})
+	return p
+}
+
+// whyNot returns why requests are of no use, or nil.
+func (p *progress) whyNot() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.answers >= proof {
+		return nil
+	}
+	if p.verdict == nil && !p.owedSince.IsZero() && time.Since(p.owedSince) > answerTimeout {
+		p.verdict = errSilent
+	}
+	return p.verdict
+}
+
+func (p *progress) request() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ask()
+}
+
+// ask needs mu.
+func (p *progress) ask() {
+	if p.askedAt = time.Now(); p.owedSince.IsZero() {
+		p.owedSince = p.askedAt
+	}
+	p.requests.Add(struct{}{})
+}
+
+// probe gives a store another chance now and then, in case it was only slow or away.
+func (p *progress) probe() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.answers < proof && p.verdict != nil && time.Since(p.askedAt) > answerTimeout {
+		p.answers = 0
+		p.ask()
+	}
+}
+
+// answered is for each bookmark.
+func (p *progress) answered() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.answers >= proof || time.Since(p.askedAt) > answerTimeout {
+		return
+	}
+	if p.answers, p.owedSince = p.answers+1, (time.Time{}); p.answers < proof {
+		p.ask()
+	}
+}
+
+// forget starts over.
+func (p *progress) forget() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.answers, p.owedSince, p.verdict = 0, time.Time{}, nil
+}

@@ -1,0 +1,193 @@
+package backend
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/feed"
+	"github.com/crowsnest/crowsnest/internal/pause"
+)
+
+const (
+	minResumeDelay = 20 * time.Millisecond
+	maxResumeDelay = 2 * time.Second
+	// A store whose watches end maxFutile times in a row, each within futileWithin and with nothing to
+	// show, cannot keep a cache current.
+	maxFutile    = 3
+	futileWithin = time.Second
+	// linger is how long a store without progress has for the next event of the same revision.
+	linger = 10 * time.Millisecond
+	// maxSilence is how long a store that used to report progress may leave a revision open.
+	maxSilence = 30 * time.Second
+)
+
+// endedError is the end of one watch, after which another may go on.
+type endedError struct{ error }
+
+// follower turns a store's watches into whole revisions.
+//
+// Nothing in an event says that it is the last of its revision. So a revision is held back until a later
+// event or a bookmark closes it, and the store is asked for that bookmark at once. Where none can be had,
+// a short silence has to do, and a straggler ends the feed with ErrOutOfOrder.
+type follower struct {
+	*driver
+	to feed.Writer
+	// after is the last revision that was passed on, and held the events of a later one.
+	after     int64
+	held      []feed.Record
+	heldSince time.Time
+}
+
+func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
+	f := &follower{driver: d, to: to, after: after}
+	retry, futile := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}, 0
+	var dropped []feed.Record
+	for resumed := false; ; resumed = true {
+		began, from := time.Now(), f.after
+		opened, err := f.watchOnce(ctx, resumed)
+		if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
+			return fmt.Errorf("%w: %w", feed.ErrCompacted, err)
+		}
+		ended, ok := err.(endedError)
+		if !ok || ctx.Err() != nil {
+			return err
+		}
+		// The end may have cut a revision short, so the next watch repeats it. If that ends at the same
+		// place, the revision was whole.
+		if len(f.held) > 0 && len(dropped) == len(f.held) && dropped[0].Revision == f.held[0].Revision {
+			if err := f.flush(0); err != nil {
+				return err
+			}
+		}
+		dropped, f.held = f.held, nil
+
+		if f.after > from || time.Since(began) > futileWithin {
+			futile = 0
+			retry.Reset()
+		} else if opened {
+			futile++
+		}
+		if futile == maxFutile {
+			return broken("its watches end at once")
+		}
+		if to.Broke(ended.error); !retry.Wait(ctx) {
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (e endedError) Unwrap() error { return e.error }
+
+func (f *follower) watchOnce(ctx context.Context, resumed bool) (opened bool, err error) {
+	if resumed {
+		// A store that was restored would take our revision for a future one, and wait for it in silence.
+		if _, err := f.to.Current(ctx); err != nil {
+			return false, endedError{err}
+		}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	opts := storage.ListOptions{ResourceVersion: strconv.FormatInt(f.after, 10), Recursive: true, ProgressNotify: true, Predicate: storage.Everything}
+	opts.Predicate.AllowWatchBookmarks = true
+	overdue := time.AfterFunc(f.config.Timeout, cancel)
+	w, err := f.Interface.Watch(ctx, f.config.Prefix, opts)
+	if overdue.Stop(); err != nil {
+		return false, endedError{err}
+	}
+	defer w.Stop()
+	if err := f.to.Opened(resumed); err != nil {
+		return true, err
+	}
+	f.progress.requests.Add(struct{}{}) // A store that refuses does so now.
+
+	look := time.NewTimer(maxSilence)
+	defer look.Stop()
+	for err == nil {
+		select {
+		case event, open := <-w.ResultChan():
+			if !open {
+				return true, endedError{apiwatch.ErrEnded}
+			}
+			err = f.receive(event)
+		case <-look.C:
+			if len(w.ResultChan()) == 0 {
+				err = f.giveUpWaiting()
+			}
+		case <-ctx.Done():
+			return true, endedError{context.Cause(ctx)}
+		}
+		if look.Stop(); len(f.held) > 0 && len(w.ResultChan()) == 0 {
+			look.Reset(f.requestClose())
+		}
+	}
+	return true, err
+}
+
+// requestClose asks for the bookmark that closes the held revision, and returns when to look again.
+func (f *follower) requestClose() time.Duration {
+	if f.WhyNoProgress() != nil {
+		f.progress.probe()
+		return linger
+	}
+	return f.to.RequestProgress(f.held[0].Revision)
+}
+
+// giveUpWaiting is for when the store has been silent with a revision held.
+func (f *follower) giveUpWaiting() error {
+	switch waited := time.Since(f.heldSince); {
+	case f.WhyNoProgress() != nil && waited >= linger:
+		return f.flush(0)
+	case waited > maxSilence:
+		f.progress.forget()
+		return endedError{fmt.Errorf("the store has reported no progress for %v", maxSilence)}
+	}
+	return nil
+}
+
+func (f *follower) receive(event watch.Event) error {
+	switch event.Type {
+	case watch.Error:
+		return apierrors.FromObject(event.Object)
+	case watch.Bookmark:
+		revision, err := revisionOf("a bookmark", event.Object)
+		if f.progress.answered(); err != nil || revision < f.after || len(f.held) > 0 && revision < f.held[0].Revision {
+			return err
+		}
+		return f.flush(revision)
+	case watch.Added, watch.Modified, watch.Deleted:
+	default:
+		return broken("it sent an event of type %.40q", event.Type)
+	}
+
+	r, err := f.record(event.Object, event.Type == watch.Deleted)
+	if err == nil && len(f.held) > 0 && r.Revision != f.held[0].Revision {
+		if r.Revision > f.held[0].Revision {
+			err = f.flush(0)
+		} else {
+			err = fmt.Errorf("%w: %s at revision %d, after one at %d", feed.ErrOutOfOrder, r.Key, r.Revision, f.held[0].Revision)
+		}
+	}
+	if err == nil && r.Revision <= f.after {
+		err = fmt.Errorf("%w: %s at revision %d, when %d or later was due", feed.ErrOutOfOrder, r.Key, r.Revision, f.after+1)
+	}
+	r.Created = event.Type == watch.Added
+	f.held, f.heldSince = append(f.held, r), time.Now()
+	return err
+}
+
+// flush passes on the held revision, and that nothing else has changed up to another.
+func (f *follower) flush(upTo int64) error {
+	records := f.held
+	if len(records) > 0 {
+		upTo = max(upTo, records[0].Revision)
+	}
+	f.after, f.held = upTo, nil
+	return f.to.Changes(records, upTo)
+}

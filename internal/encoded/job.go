@@ -1,0 +1,252 @@
+package encoded
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"math"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// job finds or makes the bytes of some runs, in one format.
+type job struct {
+	Format
+	store *Store
+	role  role  // of its items
+	meter Meter // may be nil
+	parts []part
+}
+
+// part is a run with its bytes: a block, or else the items.
+type part struct {
+	run
+	digest [sha256.Size]byte
+	whole  *chunk // has the block
+	items  []item
+}
+
+func (p *part) blockRole() role {
+	if p.partial {
+		return asPartialBlock
+	}
+	return asBlock
+}
+
+// miss is an object that has no item yet.
+type miss struct {
+	object Object
+	item   *item
+	// pending is set if another job is encoding the object.
+	pending *ref
+}
+
+// plan is the misses that make one chunk.
+type plan struct {
+	misses []*miss
+	weight int
+	// part is set if they are all of its objects, and their chunk may be its block.
+	part *part
+}
+
+func appendPlans(plans []plan, misses []*miss) []plan {
+	for some, weight := range divide(misses, func(m *miss) int { return weigh(m.object) }, chunkLen) {
+		plans = append(plans, plan{misses: some, weight: weight})
+	}
+	return plans
+}
+
+// findBlocks gives the parts the blocks that are there.
+func (j *job) findBlocks() {
+	for i := range j.parts {
+		p := &j.parts[i]
+		p.digest = p.run.digest()
+		if r := p.objects[0].Slot().find(j.ID, p.blockRole()); r != nil && r.digest == p.digest {
+			p.whole = j.store.load(r)
+		}
+	}
+}
+
+// loadItems gives items to the parts that have no block, and encodes those that nobody else does.
+// With gzip, a run that has to be encoded whole gets its block at once, unless it is partial.
+func (j *job) loadItems(ctx context.Context, gzip bool) error {
+	var plans []plan
+	var misses, loose []*miss
+	for i := range j.parts {
+		p := &j.parts[i]
+		if p.whole != nil {
+			continue
+		}
+		p.items = make([]item, len(p.objects))
+		before := len(misses)
+		for k, o := range p.objects {
+			r := o.Slot().find(j.ID, j.role)
+			if data := j.store.load(r); data != nil {
+				p.items[k] = item{chunk: data, index: int(r.index)}
+			} else {
+				misses = append(misses, &miss{object: o, item: &p.items[k]})
+			}
+		}
+		if own := misses[before:]; gzip && !p.partial && len(own) == len(p.objects) {
+			plans, loose = append(appendPlans(plans, loose), plan{misses: own, weight: p.weight, part: p}), nil
+		} else {
+			loose = append(loose, own...)
+		}
+	}
+	if err := inBatches(appendPlans(plans, loose), j.claimAndEncode); err != nil {
+		return err
+	}
+
+	var lost []*miss // Another job may fail.
+	for _, m := range misses {
+		if m.pending != nil {
+			data, err := j.store.await(ctx, m.pending)
+			if err != nil {
+				return err
+			}
+			*m.item = item{chunk: data, index: int(m.pending.index)}
+		}
+		if m.item.chunk == nil {
+			lost = append(lost, m)
+		}
+	}
+	return inBatches(appendPlans(nil, lost), func(batch []plan) error {
+		_, err := j.makeChunks(batch)
+		return err
+	})
+}
+
+func inBatches(plans []plan, do func(batch []plan) error) error {
+	var batches [][]plan
+	for batch := range split(slices.Values(plans), func(p plan) int { return p.weight }, batchWeight, math.MaxInt) {
+		batches = append(batches, batch)
+	}
+	return spread(len(batches), func(i int) error { return do(batches[i]) })
+}
+
+// claimAndEncode encodes what it can claim of the batch. Claiming a batch only when its time has come
+// lets concurrent jobs divide a stage between them.
+func (j *job) claimAndEncode(batch []plan) error {
+	var claims []*cached
+	var claimed []plan
+	for _, p := range batch {
+		c := newCached(j.ID, j.role)
+		var mine plan
+		for _, m := range p.misses {
+			if m.pending = j.store.claim(m.object.Slot(), c, len(mine.misses)); m.pending == nil {
+				mine.misses = append(mine.misses, m)
+			}
+		}
+		if len(mine.misses) == len(p.misses) {
+			mine.part = p.part
+		}
+		if len(mine.misses) > 0 {
+			defer j.store.complete(c, nil, nil)
+			claims, claimed = append(claims, c), append(claimed, mine)
+		}
+	}
+	chunks, err := j.makeChunks(claimed)
+	for i, data := range chunks {
+		var run []Object
+		if data.block != nil {
+			run, claims[i].digest = claimed[i].part.objects, claimed[i].part.digest
+		}
+		j.store.complete(claims[i], data, run)
+	}
+	return err
+}
+
+// makeChunks carries out the plans with one call of the encoder, and gives each miss its item.
+func (j *job) makeChunks(plans []plan) ([]*chunk, error) {
+	var objects []runtime.Object
+	for _, p := range plans {
+		for _, m := range p.misses {
+			objects = append(objects, m.object.Object())
+		}
+	}
+	if len(objects) == 0 {
+		return nil, nil
+	}
+	scratch := getBuffer()
+	defer putBuffer(scratch)
+	encoded, err := j.encode(objects, scratch)
+	if err != nil {
+		return nil, err
+	}
+	if j.meter != nil {
+		j.meter.Encoded(len(encoded))
+	}
+	chunks := make([]*chunk, len(plans))
+	for i, p := range plans {
+		items := encoded[:len(p.misses)]
+		if encoded = encoded[len(items):]; p.part != nil && !slices.ContainsFunc(items, outreachesDeflate) {
+			chunks[i] = newBlock(items, j.Separator)
+			p.part.whole, p.part.items = chunks[i], nil
+		} else {
+			chunks[i] = newChunk(items)
+		}
+		for k, m := range p.misses {
+			*m.item = item{chunk: chunks[i], index: k}
+		}
+	}
+	return chunks, nil
+}
+
+func (j *job) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
+	encoded, err := j.Encode(objects, scratch)
+	if err == nil && len(encoded) != len(objects) {
+		return nil, fmt.Errorf("%w: %d objects were encoded as %d", ErrMismatch, len(objects), len(encoded))
+	}
+	return encoded, err
+}
+
+// makeBlocks turns the parts' items into blocks, unless another job does.
+func (j *job) makeBlocks(ctx context.Context) error {
+	var missing []*part
+	for i := range j.parts {
+		if j.parts[i].whole == nil {
+			missing = append(missing, &j.parts[i])
+		}
+	}
+	pending := make([]*ref, len(missing))
+	err := spread(len(missing), func(i int) (err error) {
+		p := missing[i]
+		c, run := newCached(j.ID, p.blockRole()), p.objects
+		if c.digest = p.digest; p.partial {
+			run = nil
+		}
+		if pending[i] = j.store.claim(p.objects[0].Slot(), c, 0); pending[i] == nil {
+			defer func() { j.store.complete(c, p.whole, run) }()
+			p.whole, err = j.deflate(p.items)
+		}
+		return err
+	})
+	for i, p := range missing {
+		if err == nil && pending[i] != nil {
+			p.whole, err = j.store.await(ctx, pending[i])
+		}
+		if err == nil && p.whole == nil {
+			p.whole, err = j.deflate(p.items)
+		}
+		p.items = nil
+	}
+	return err
+}
+
+func (j *job) deflate(items []item) (*chunk, error) {
+	plain, r := getBuffer(), getReader()
+	defer putBuffer(plain)
+	defer putReader(r)
+	for _, it := range items {
+		if err := r.read(it, plain); err != nil {
+			return nil, err
+		}
+	}
+	texts := make([][]byte, len(items))
+	for i, it := range items {
+		texts[i] = plain.Next(it.size())
+	}
+	return newBlock(texts, j.Separator), nil
+}

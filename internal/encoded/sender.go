@@ -1,0 +1,114 @@
+package encoded
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// ErrMismatch means that shared bytes are not, or would not be, what the encoder gives.
+var ErrMismatch = errors.New("shared bytes differ from the encoder's")
+
+// Meter follows the work of the senders of one resource. It is called concurrently.
+type Meter interface {
+	// Encoded counts objects that had no bytes.
+	Encoded(objects int)
+	// Sending counts objects that are about to be written, and says whether to check one of them.
+	Sending(objects int) (check bool)
+}
+
+// Sender writes objects in one format.
+type Sender struct {
+	Format Format
+	Meter  Meter
+}
+
+// Size returns the length of the stage's objects, with the separators between them. gzip says
+// how they are likely to be sent.
+func (s Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error) {
+	j := s.job(stage, true)
+	if err := j.loadItems(ctx, gzip); err != nil {
+		return 0, err
+	}
+	size := -len(j.Separator)
+	for _, p := range j.parts {
+		if p.whole != nil {
+			size += len(j.Separator) + p.whole.block.Size()
+		}
+		for _, it := range p.items {
+			size += len(j.Separator) + it.size()
+		}
+	}
+	return int64(size), nil
+}
+
+// Send writes the stage's objects, with separators between them. It writes none unless it has them all.
+func (s Sender) Send(ctx context.Context, stage Stage, out *Output) error {
+	j := s.job(stage, out.gzip)
+	err := j.loadItems(ctx, out.gzip)
+	if err == nil && out.gzip {
+		err = j.makeBlocks(ctx)
+	}
+	if err == nil && s.Meter.Sending(stage.Len()) {
+		err = j.check(j.parts[rand.IntN(len(j.parts))])
+	}
+	if err != nil {
+		return err
+	}
+	r := getReader()
+	defer putReader(r)
+	var separator []byte
+	between := []byte(j.Separator)
+	for _, p := range j.parts {
+		if p.whole != nil {
+			out.add(separator)
+			out.addBlock(p.whole.block)
+			separator = between
+		}
+		for _, it := range p.items {
+			out.add(separator)
+			out.addItem(r, it)
+			separator = between
+		}
+		if out.err != nil {
+			break
+		}
+	}
+	return out.err
+}
+
+func (s Sender) job(stage Stage, useBlocks bool) *job {
+	j := &job{Format: s.Format, store: stage.store, role: asItem, meter: s.Meter, parts: make([]part, len(stage.runs))}
+	for i, r := range stage.runs {
+		j.parts[i].run = r
+	}
+	if useBlocks {
+		j.findBlocks()
+	}
+	return j
+}
+
+// check encodes one of the part's objects again, and looks for the result in what is about to be written.
+func (j *job) check(p part) error {
+	i := rand.IntN(len(p.objects))
+	var scratch, kept bytes.Buffer
+	fresh, err := j.encode([]runtime.Object{p.objects[i].Object()}, &scratch)
+	if err != nil {
+		return err
+	}
+	var same bool
+	if p.whole != nil {
+		plain, err := p.whole.block.Inflate()
+		same = err == nil && bytes.Contains(plain, fresh[0])
+	} else {
+		same = new(reader).read(p.items[i], &kept) == nil && bytes.Equal(kept.Bytes(), fresh[0])
+	}
+	if !same {
+		return fmt.Errorf("%w for %s at revision %d", ErrMismatch, p.objects[i].Key(), p.objects[i].Revision())
+	}
+	return nil
+}

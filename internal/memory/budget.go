@@ -1,0 +1,84 @@
+// Package memory accounts for what caches hold, and keeps it within a budget.
+//
+// Each holder of memory has an [Account] of some [Kind]. Most can evict: history can be shortened,
+// and encoded bytes and indexes can be made again. When the accounts of all caches together pass
+// the limit, the largest are cut down to one level, at which all fit. So a holder loses nothing
+// while another has more. Values on their way in cannot be evicted, and ask before they grow.
+//
+// A budget has no goroutine. Whoever has added to an account calls [Budget.Enforce], at a point where
+// it holds no lock and nobody's events wait for it, and so pays for the room that it took.
+package memory
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+const (
+	// Enforce frees 1/slack of the limit more than it must, so that it is not needed for each addition.
+	slack = 32
+	// Incoming values may grow while they hold less than 1/incomingShare of the limit together.
+	incomingShare = 4
+)
+
+// Budget is a limit on the accounts of any number of caches. It is safe for concurrent use, and
+// needs no closing.
+type Budget struct {
+	limit          int64
+	used, incoming atomic.Int64
+
+	mu        sync.Mutex // guards evictable
+	evictable []*Account
+}
+
+// NewBudget returns a budget of limit bytes.
+func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
+
+// Limit is as given to NewBudget.
+func (b *Budget) Limit() int64 { return b.limit }
+
+// Used is the sum of the accounts that count against the limit.
+func (b *Budget) Used() int64 { return b.used.Load() }
+
+// Enforce has the largest holders evict if the limit is passed. It may take any lock of any cache.
+func (b *Budget) Enforce() {
+	if b.Used() <= b.limit {
+		return
+	}
+	accounts, sizes := b.holders()
+	target := level(sizes, b.room())
+	for _, a := range accounts {
+		if a.Bytes() > target {
+			a.evict(target)
+		}
+	}
+}
+
+// holders returns the evictable accounts that hold anything, and how much.
+func (b *Budget) holders() (accounts []*Account, sizes []int64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, a := range b.evictable {
+		if size := a.Bytes(); size > 0 {
+			accounts, sizes = append(accounts, a), append(sizes, size)
+		}
+	}
+	return accounts, sizes
+}
+
+// room is what the evictable accounts may hold together. One revision that is larger than the limit
+// is gone again in a moment, and must not cost every cache its history.
+func (b *Budget) room() int64 { return max(b.limit-b.limit/slack-b.incoming.Load(), b.limit/4) }
+
+// level returns the highest size at which the holders fit the room, if all that are larger are cut to it.
+func level(sizes []int64, room int64) int64 {
+	sizes = slices.Sorted(slices.Values(sizes))
+	for i, size := range sizes {
+		if share := room / int64(len(sizes)-i); size > share || i == len(sizes)-1 {
+			return share
+		}
+		room -= size
+	}
+	return room
+}

@@ -1,0 +1,89 @@
+package upstream
+
+import (
+	"fmt"
+	"net/http"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer/json"
+	"k8s.io/apiserver/pkg/endpoints/handlers"
+	"k8s.io/apiserver/pkg/endpoints/handlers/negotiation"
+	"k8s.io/apiserver/pkg/features"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+)
+
+// offers stands in for the server's serializers, which only its handlers know. Negotiation calls none of them.
+type offers struct {
+	runtime.NegotiatedSerializer
+	infos []runtime.SerializerInfo
+}
+
+func (o offers) SupportedMediaTypes() []runtime.SerializerInfo { return o.infos }
+
+// pretty marks the outcome of a negotiation that chose to indent.
+var pretty = new(json.Serializer)
+
+func offer(mediaTypes ...string) (o offers) {
+	for _, mediaType := range mediaTypes {
+		info := runtime.SerializerInfo{MediaType: mediaType, StreamSerializer: &runtime.StreamSerializerInfo{}}
+		info.MediaTypeType, info.MediaTypeSubType, _ = strings.Cut(mediaType, "/")
+		if mediaType == runtime.ContentTypeJSON {
+			info.PrettySerializer = pretty
+		}
+		o.infos = append(o.infos, info)
+	}
+	return o
+}
+
+// UsualMediaTypes are those of a server that has not changed its serializers, in its order.
+func UsualMediaTypes() []string {
+	all := []string{runtime.ContentTypeJSON, runtime.ContentTypeYAML, runtime.ContentTypeProtobuf}
+	if utilfeature.DefaultFeatureGate.Enabled(features.CBORServingAndStorage) {
+		all = append(all, runtime.ContentTypeCBOR)
+	}
+	return all
+}
+
+// endpoint allows what any resource's does, except that only the metadata of a custom resource has a protobuf form.
+type endpoint struct {
+	*handlers.RequestScope
+	unstructured bool
+}
+
+func (e endpoint) AllowsMediaTypeTransform(mediaType, subType string, to *schema.GroupVersionKind) bool {
+	if e.unstructured && to == nil && mediaType+"/"+subType == runtime.ContentTypeProtobuf {
+		return false
+	}
+	return e.RequestScope.AllowsMediaTypeTransform(mediaType, subType, to)
+}
+
+// Format is the outcome of a negotiation.
+type Format struct {
+	// Accept is an Accept header that leaves the server no other choice. It is empty unless the
+	// Format is JSON or protobuf. Equal formats have equal ones, so clients cannot invent more.
+	Accept string
+	Pretty bool
+}
+
+// Negotiate returns the format that a server with these media types chooses. With only the one
+// that it did choose, that is certain: an earlier clause for that type would have suited the server too.
+func Negotiate(req *http.Request, unstructured bool, mediaTypes ...string) Format {
+	// Whether a Table is chosen depends on the registry, and the parameter sv on the handler's scope.
+	if accept := req.Header.Get("Accept"); strings.Contains(accept, "Table") || strings.Contains(accept, "sv") {
+		return Format{}
+	}
+	options, info, err := negotiation.NegotiateOutputMediaType(req, offer(mediaTypes...), endpoint{&handlers.RequestScope{}, unstructured})
+	if err != nil || info.MediaType != runtime.ContentTypeJSON && info.MediaType != runtime.ContentTypeProtobuf {
+		return Format{}
+	}
+	f := Format{Accept: info.MediaType, Pretty: info.Serializer != nil}
+	if to := options.Convert; to != nil {
+		f.Accept += fmt.Sprintf(";as=%s;g=%s;v=%s", to.Kind, to.Group, to.Version)
+	}
+	for _, field := range options.Drop {
+		f.Accept += ";drop=" + field
+	}
+	return f
+}

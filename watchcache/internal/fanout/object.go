@@ -1,0 +1,142 @@
+package fanout
+
+import (
+	"io"
+	"sync/atomic"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/crowsnest/crowsnest/internal/encoded"
+	"github.com/crowsnest/crowsnest/internal/upstream"
+	"github.com/crowsnest/crowsnest/watchcache/internal/entry"
+	"github.com/crowsnest/crowsnest/watchcache/internal/history"
+	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
+)
+
+// delivery is an event as the watchers with one selector see it. The zero value is no event.
+type delivery struct {
+	kind            watch.EventType
+	entry, previous *entry.Entry
+	deletedAt       int64
+	bytes           int64 // that it may keep alive
+}
+
+func deliveryOf(ev *history.Event, sel *selector.Selector) (d delivery) {
+	switch was, is := sel.Matches(ev.Before), sel.Matches(ev.After); {
+	case was && is:
+		d = delivery{kind: watch.Modified, entry: ev.After, previous: ev.Before}
+	case is:
+		d = delivery{kind: watch.Added, entry: ev.After}
+	case was:
+		d = delivery{kind: watch.Deleted, entry: ev.Before, deletedAt: ev.Revision}
+	}
+	d.bytes = entry.MaxBytes(d.entry, d.previous)
+	return d
+}
+
+func (d delivery) eventFor(w *Watcher) watch.Event {
+	return watch.Event{Type: d.kind, Object: &eventObject{entry: d.entry, previous: d.previous, deletedAt: d.deletedAt, store: w.dispatcher.Encoded, out: w.out}}
+}
+
+// eventObject is the object in an ADDED, MODIFIED or DELETED event. Each delivery has its own,
+// so nothing that a consumer does to it reaches the cache or another consumer.
+type eventObject struct {
+	entry, previous *entry.Entry
+	// deletedAt, unless it is 0, takes the place of the entry's revision.
+	deletedAt int64
+	store     *encoded.Store
+	out       *outbox // that it was sent to; nil for a copy
+	// batch has the frame of an initial event, at the entry's place in it.
+	batch *encoded.Batch
+	place int
+	// own backs the metadata methods that the entry cannot answer.
+	own atomic.Pointer[ownCopy]
+}
+
+type ownCopy struct {
+	object runtime.Object
+	// edited is set by the setters. From then on the shared frames no longer describe the object.
+	edited bool
+}
+
+var (
+	_ runtime.Object          = (*eventObject)(nil)
+	_ runtime.CacheableObject = (*eventObject)(nil)
+	_ metav1.Object           = (*eventObject)(nil)
+)
+
+// CacheEncode implements runtime.CacheableObject.
+func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
+	o.out.hint()
+	render := func(w io.Writer) error { return encode(o.GetObject(), w) }
+	switch {
+	case o.edited() || upstream.IsTable(id):
+		return render(w)
+	case o.batch != nil:
+		return o.batch.CacheEncode(o.place, id, encode, w)
+	}
+	return o.store.WriteFrame(o.entry.Slot(), id, o.deletedAt != 0, render, w)
+}
+
+// GetObject implements runtime.CacheableObject. The caller owns the result.
+func (o *eventObject) GetObject() runtime.Object {
+	if o.out.hint(); o.edited() {
+		return o.own.Load().object.DeepCopyObject()
+	}
+	obj := o.entry.Object()
+	if o.deletedAt != 0 {
+		entry.Meta(obj).SetResourceVersion(o.GetResourceVersion())
+	}
+	return obj
+}
+
+// Previous returns a copy of the object as it was before a MODIFIED event, and otherwise nil.
+func (o *eventObject) Previous() runtime.Object {
+	if o.previous == nil {
+		return nil
+	}
+	return o.previous.Object()
+}
+
+// DeepCopyObject implements runtime.Object.
+func (o *eventObject) DeepCopyObject() runtime.Object {
+	clone := &eventObject{entry: o.entry, previous: o.previous, deletedAt: o.deletedAt, store: o.store}
+	if o.edited() {
+		clone.own.Store(&ownCopy{object: o.GetObject(), edited: true})
+	}
+	return clone
+}
+
+// GetObjectKind implements runtime.Object.
+func (o *eventObject) GetObjectKind() schema.ObjectKind { return o }
+
+func (o *eventObject) GroupVersionKind() schema.GroupVersionKind {
+	return o.copy().object.GetObjectKind().GroupVersionKind()
+}
+
+func (o *eventObject) SetGroupVersionKind(kind schema.GroupVersionKind) {
+	o.edit()
+	o.copy().object.GetObjectKind().SetGroupVersionKind(kind)
+}
+
+func (o *eventObject) edited() bool {
+	own := o.own.Load()
+	return own != nil && own.edited
+}
+
+func (o *eventObject) copy() *ownCopy {
+	if o.own.Load() == nil {
+		o.own.CompareAndSwap(nil, &ownCopy{object: o.GetObject()})
+	}
+	return o.own.Load()
+}
+
+func (o *eventObject) view() metav1.Object { return entry.Meta(o.copy().object) }
+
+func (o *eventObject) edit() metav1.Object {
+	o.copy().edited = true
+	return o.view()
+}

@@ -24,7 +24,7 @@ var _ feed.Source = (*Store)(nil)
 func (s *Store) Follow(ctx context.Context, account *memory.Account) *feed.Feed {
 	d := &driver{store: s, account: account, timeline: s.cluster.Timeline()}
 	d.watch = d.newWatch()
-	return feed.Start(ctx, d, d.timeline.Timeline, s.resourcePrefix, account)
+	return feed.Start(ctx, d, feed.Config{Store: "etcd", Prefix: s.resourcePrefix, Timeline: d.timeline.Timeline, Account: account, LogInterval: s.cluster.Timeout})
 }
 
 // Decode implements feed.Source.

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
 	"k8s.io/apiserver/pkg/registry/rest"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/stream"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
@@ -21,14 +22,18 @@ import (
 )
 
 func TestSnapshotThenChanges(t *testing.T) {
-	for name, etcdVersion := range map[string]string{"watch-list": "", "etcd without watch-list": "3.4.23"} {
+	for name, c := range map[string]struct {
+		etcdVersion string
+		option      cacher.Option
+	}{"etcd": {}, "etcd without progress": {etcdVersion: "3.4.23"}, "a backend": {option: crowsnest.OverStock}} {
+		etcdVersion, option := c.etcdVersion, c.option
 		t.Run(name, func(t *testing.T) {
 			etcd := testenv.StartEtcd(t)
 			proxy := testenv.StartProxy(t, etcd.Members[0])
 			if etcdVersion != "" {
 				proxy.ReportVersion(etcdVersion)
 			}
-			f := newReplica(t, etcd, proxy.Endpoint())
+			f := newReplica(t, etcd, proxy.Endpoint(), option)
 			f.pods.MustCreate(t, testenv.Pod("ns/a", "app=x"))
 			f.pods.MustCreate(t, testenv.Pod("ns/b"))
 			f.pods.MustCreate(t, testenv.Pod("ns2/c", "app=x"))

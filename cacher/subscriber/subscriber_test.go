@@ -22,19 +22,20 @@ import (
 
 func TestHandlerIsToldOfEachChange(t *testing.T) {
 	for _, test := range []struct {
-		name, etcdVersion string
-		decorator         generic.StorageDecorator
+		name, etcdVersion  string
+		decorator, backend generic.StorageDecorator
 	}{
 		{name: "cached"},
 		{name: "uncached", decorator: generic.UndecoratedStorage},
-		{name: "etcd without watch-list", etcdVersion: "3.4.23"},
+		{name: "over a backend", backend: generic.UndecoratedStorage},
+		{name: "etcd without progress", etcdVersion: "3.4.23"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			proxy := testenv.StartProxy(t, testenv.StartEtcd(t).Members[0])
 			if test.etcdVersion != "" {
 				proxy.ReportVersion(test.etcdVersion)
 			}
-			pods, getter := testenv.Pods(proxy.Transport()), cacher.Wrap(generic.RESTOptions{Decorator: test.decorator})
+			pods, getter := testenv.Pods(proxy.Transport()), cacher.Wrap(generic.RESTOptions{Decorator: test.decorator}, cacher.WithBackend(test.backend))
 			options, err := getter.GetRESTOptions(pods.Config.GroupResource, nil)
 			expect.NoError(t, err)
 			store, err := pods.Open(t, options.Decorator)

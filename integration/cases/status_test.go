@@ -16,7 +16,7 @@ func (r replica) status() cacher.ResourceStatus { return r.cacher.Status().Resou
 
 // budgeted is the memory that the budget bounds.
 func budgeted(m cacher.MemoryStatus) int64 {
-	return m.History + m.Decoded + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
+	return m.History + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
 }
 
 // awaitApplied waits until the writer is done with what it has read from etcd. Watchers can have a

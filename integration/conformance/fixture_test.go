@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,14 +13,22 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"go.uber.org/zap"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/storage"
 	cachertesting "k8s.io/apiserver/pkg/storage/cacher/testing"
 	"k8s.io/apiserver/pkg/storage/cacher/testing/setup"
+	k8setcd "k8s.io/apiserver/pkg/storage/etcd3"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
 	storagetesting "k8s.io/apiserver/pkg/storage/testing"
 	"k8s.io/apiserver/pkg/storage/value"
+	"k8s.io/apiserver/pkg/storage/value/encrypt/identity"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/utils/clock"
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv"
@@ -101,13 +110,32 @@ func (f *fixture) notified() *fixture {
 func (f *fixture) open() *fixture {
 	f.etcd = testenv.StartEtcd(f.t, f.etcdOptions...)
 	f.resource.Config.Transport = f.etcd.Transport()
-	if f.layer.cached {
+	if f.layer.name == backendLayer.name {
+		f.Store = crowsnest.Open(f.t, f.resource, append(f.options, cacher.WithBackend(f.openStock))...)
+	} else if f.layer.cached {
 		f.tuned(func(s *settings.Settings) { s.OnConnect = f.record })
 		f.Store = crowsnest.Open(f.t, f.resource, f.options...)
 	} else {
 		f.Store = crowsnest.OpenUncached(f.t, f.resource, f.record)
 	}
 	return f
+}
+
+// openStock is generic.UndecoratedStorage, on a client whose requests are recorded.
+func (f *fixture) openStock(config *storagebackend.ConfigForResource, prefix string, _ generic.CacheKeyFunc, reverseKey storage.ReverseKeyFunc,
+	newFunc, newList func() runtime.Object, _ storage.AttrFunc, _ storage.IndexerFuncs, _ *cache.Indexers,
+) (storage.Interface, factory.DestroyFunc, error) {
+	client, err := kubernetes.New(clientv3.Config{Endpoints: config.Transport.ServerList, Logger: zap.NewNop()})
+	expect.NoError(f.t, err)
+	f.record(client)
+	compactor, versioner := k8setcd.NewCompactor(client.Client, config.CompactionInterval, clock.RealClock{}, nil), storage.APIObjectVersioner{}
+	store, err := k8setcd.New(client, compactor, config.Codec, newFunc, newList, reverseKey, config.Prefix, prefix, config.GroupResource,
+		cmp.Or(config.Transformer, identity.NewEncryptCheckTransformer()), config.LeaseManagerConfig, k8setcd.NewDefaultDecoder(config.Codec, versioner), versioner)
+	return store, func() {
+		store.Close()
+		compactor.Stop()
+		_ = client.Close()
+	}, err
 }
 
 // record reports the requests of all of a store's clients to one recorder.

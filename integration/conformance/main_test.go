@@ -33,7 +33,9 @@ var (
 		open:   func(t testing.TB, r *testenv.Resource) *testenv.Store { return crowsnest.Open(t, r) },
 		stock:  testenv.OpenStock,
 	}
-	layers = []layer{etcd3Layer, cacherLayer}
+	// backendLayer is the cache over the stock etcd store. It runs the cacher's part of upstream's tests.
+	backendLayer = layer{name: "backend", cached: true}
+	layers       = []layer{etcd3Layer, cacherLayer}
 )
 
 // onBothLayers makes t parallel, and runs a parallel subtest for each layer.

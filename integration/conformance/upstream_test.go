@@ -65,7 +65,9 @@ func watchSemantics(run func(context.Context, *testing.T, storage.Interface)) up
 func (u upstreamTest) on(l layer) upstreamTest        { u.only = l.name; return u }
 func (u upstreamTest) as(variant string) upstreamTest { u.variant = variant; return u }
 func (u upstreamTest) alone() upstreamTest            { u.setsGate = true; return u }
-func (u upstreamTest) runsOn(l layer) bool            { return u.only == "" || u.only == l.name }
+func (u upstreamTest) runsOn(l layer) bool {
+	return u.only == "" || u.only == l.name || l.cached && u.only == cacherLayer.name
+}
 
 var writeTests = []upstreamTest{
 	test("RunTestCreate", func(f *fixture) { st.RunTestCreate(f.ctx, f.t, f.open(), f.checkStored) }),
@@ -255,7 +257,7 @@ func upstreamTests() []upstreamTest {
 
 // TestUpstream is not parallel itself, so that its subtests that set a feature gate run alone.
 func TestUpstream(t *testing.T) {
-	for _, l := range layers {
+	for _, l := range append(slices.Clip(layers), backendLayer) {
 		for _, u := range upstreamTests() {
 			if !u.runsOn(l) {
 				continue

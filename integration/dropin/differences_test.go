@@ -64,7 +64,7 @@ var differences = []struct {
 	{lagging, podsIn("b") + "?watch=true&fieldSelector=metadata.name%3Dy", failedWatch + `.*"code":504`, `^200 {"type":"ADDED".*"uid":"b.y"`},
 	{lagging, allPods + "?watch=true&" + watchListArgs, failedWatch + `.*"code":504`, `^200 {"type":"ADDED".*"uid":"a.x"`},
 	// Only so many scans run at once. What stock refuses too does not wait its turn.
-	{overloaded, allPods + "?resourceVersion=5", `^504 `, `^429 .*is behind etcd, and etcd is serving its limit of 1 scans.*"retryAfterSeconds":1`},
+	{overloaded, allPods + "?resourceVersion=5", `^504 `, `^429 .*is behind the store, which is serving its limit of 1 scans.*"retryAfterSeconds":1`},
 
 	// An unreadable value fails only the requests that cover it.
 	{damaged, podsIn("a"), stockNotReady, `^200 .*"uid":"a.x"`},

@@ -183,8 +183,10 @@ func TestOwnSeries(t *testing.T) {
 	equals(`crowsnest_form_lookups_total{.*kind="frame".*result="miss"`, 2)
 	equals(`crowsnest_form_lookups_total{.*kind="frame".*result="hit"`, 4)
 	rises(`crowsnest_form_lookups_total{.*kind="decoded".*result="miss"`)
-	rises(`crowsnest_form_lookups_total{.*kind="decoded".*result="hit"`)
-	for _, kind := range []string{"entries", "history", "decoded", "frames"} {
+	// Decoded objects exist only while a list is being sent.
+	equals(`crowsnest_form_lookups_total{.*kind="decoded".*result="hit"`, 0)
+	equals(`crowsnest_memory_bytes{.*kind="decoded"`, 0)
+	for _, kind := range []string{"entries", "history", "frames"} {
 		rises(`crowsnest_memory_bytes{.*kind="` + kind + `"`)
 	}
 

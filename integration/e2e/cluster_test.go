@@ -53,7 +53,7 @@ type replica struct {
 func startCluster(t *testing.T) *cluster {
 	c := &cluster{
 		t:        t,
-		binary:   buildExample(t),
+		binary:   build(t, "crowsnest-example"),
 		etcd:     testenv.StartEtcd(t).Endpoints()[0],
 		address:  testenv.ReserveAddress(t),
 		ca:       newCertificate(t, "kubernetes"),
@@ -76,13 +76,13 @@ func (c *cluster) newUser(token string) *program.User {
 	return program.NewUser(c.t, "https://"+c.address, c.ca.pem, token)
 }
 
-func (c *cluster) startKubeAPIServer() {
+func (c *cluster) startKubeAPIServer() *program.Process {
 	t := c.t
 	proxy, signer := newCertificate(t, "front-proxy"), newCertificate(t, "service-accounts")
 	tokens := fmt.Sprintf("%s,admin,1,system:masters\n%s,sailor,2\n", c.admin.Token, c.sailor.Token)
 	server := program.Spawn(t, exec.Command("kube-apiserver",
 		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port="+portOf(t, c.address),
-		"--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24",
+		"--endpoint-reconciler-type=none", "--shutdown-watch-termination-grace-period=2s", "--service-cluster-ip-range=10.0.0.0/24",
 		"--etcd-servers="+c.etcd,
 		"--tls-cert-file="+c.ca.certFile, "--tls-private-key-file="+c.ca.keyFile,
 		"--client-ca-file="+newCertificate(t, "clients").certFile,
@@ -98,6 +98,7 @@ func (c *cluster) startKubeAPIServer() {
 	for _, path := range []string{"/readyz", "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"} {
 		server.Until(t, func() error { return wantStatus(c.admin.Config(), path, http.StatusOK) })
 	}
+	return server
 }
 
 // startReplica runs the Deployment's command line, except for its addresses and

@@ -17,12 +17,12 @@ func TestMain(m *testing.M) {
 	testenv.Main(m)
 }
 
-// buildExample returns the path of the example's binary, the one that "make run" uses.
-func buildExample(t *testing.T) string {
+// build returns the path of an example's binary, in the folder that "make run" uses.
+func build(t *testing.T, name string) string {
 	t.Helper()
-	binary, err := filepath.Abs("../../bin/crowsnest-example")
+	binary, err := filepath.Abs("../../bin/" + name)
 	expect.NoError(t, err)
-	if out, err := exec.Command("go", "build", "-o", binary, "../../example/cmd/crowsnest-example").CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "build", "-o", binary, "../../example/cmd/"+name).CombinedOutput(); err != nil {
 		t.Fatalf("building the example: %v\n%s", err, out)
 	}
 	return binary

@@ -13,7 +13,7 @@ import (
 
 // TestPrintedCommands pastes into a shell what "make run" prints, then presses Ctrl-C with the watches open.
 func TestPrintedCommands(t *testing.T) {
-	server := program.Spawn(t, exec.Command(buildExample(t), "--secure-port=0", "--data-dir="+filepath.Join(t.TempDir(), "it's quoted")))
+	server := program.Spawn(t, exec.Command(build(t, "crowsnest-example"), "--secure-port=0", "--data-dir="+filepath.Join(t.TempDir(), "it's quoted")))
 
 	watches := []*program.Process{server.Paste(t, `curl .*sendInitialEvents`), server.Paste(t, `kubectl .* get --raw`)}
 	for _, watch := range watches {

@@ -34,7 +34,7 @@ func listForms() (forms [][2]string) {
 }
 
 // Workloads come and go beside lists in every form, and each leaves a survivor. So the budget takes back
-// history, decoded objects and shared bytes, and the survivors are repacked, while lists are using them.
+// history and shared bytes, and bases lose their users, while lists are using them.
 func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
 	t.Parallel()
 	const workloads, replicas, size = 16, 30, 10_000
@@ -84,7 +84,6 @@ func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
 	create := func(workload, n int, text string) (keys []string) {
 		for i := range n {
 			pod := testenv.Pod(fmt.Sprintf("a/pod-%d-%d.", workload, i))
-			// A base holds the underscores as they are, but by themselves they are next to nothing.
 			pod.Status.Message = text + strings.Repeat("_", size)
 			keys = append(keys, etcdKey(testenv.ID(pod)))
 			s.mustWriteDirectly(clientv3.OpPut(keys[i], runtime.EncodeOrDie(testenv.ProtobufCodec, pod)))
@@ -100,8 +99,9 @@ func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
 	}
 	// History lets go of the deletions.
 	create(workloads, 64, "")
+	// A survivor may keep its base, which is about its own size.
 	testenv.Eventually(t, func() error {
-		if held := cache.Status().Memory.Entries; held > workloads*size*3/4 || lists.Load() < int64(10*len(listForms())) {
+		if held := cache.Status().Memory.Entries; held > (workloads+1)*size*3/2 || lists.Load() < int64(10*len(listForms())) {
 			return fmt.Errorf("after %d lists, the survivors still hold %d bytes", lists.Load(), held)
 		}
 		return nil

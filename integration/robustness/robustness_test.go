@@ -20,6 +20,7 @@ func TestRobustness(t *testing.T) {
 		{"short history", shortHistory, modest},
 		{"tight budget", tightBudget, modest},
 		{"beside stock", roomy, stockCacher},
+		{"over a backend", overStock, overStock},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()

@@ -24,9 +24,10 @@ const requestTimeout = 2 * time.Second
 
 // profile is how a replica is configured.
 type profile struct {
-	stock         bool
-	historyEvents int
-	memoryBudget  int64
+	// stock is the stock cacher, and backend is Crowsnest over the stock etcd store.
+	stock, backend bool
+	historyEvents  int
+	memoryBudget   int64
 }
 
 var (
@@ -34,6 +35,7 @@ var (
 	shortHistory = profile{historyEvents: 16, memoryBudget: 64 << 20}
 	modest       = profile{historyEvents: 200, memoryBudget: 512 << 10}
 	tightBudget  = profile{historyEvents: 4000, memoryBudget: 64 << 10}
+	overStock    = profile{backend: true, historyEvents: 4000, memoryBudget: 64 << 20}
 	stockCacher  = profile{stock: true}
 )
 
@@ -87,11 +89,14 @@ func (r *replica) restartWith(t *testing.T, transformer value.Transformer, backf
 	}
 	pods := testenv.Pods(testenv.TransportTo(endpoints...))
 	pods.Config.Transformer = transformer
-	next := &process{name: r.name, backfills: backfill}
+	next := &process{name: r.name, backfills: backfill && !r.profile.backend}
 	if r.profile.stock {
 		next.Store = testenv.OpenStock(t, pods)
 	} else {
 		options := []cacher.Option{r.profile.apply}
+		if r.profile.backend {
+			options = append(options, crowsnest.OverStock)
+		}
 		if backfill {
 			options = append(options, crowsnest.Backfill)
 		}

@@ -132,11 +132,23 @@ type Message struct {
 	breaks int64 // for Resumed: how often the watch had broken
 }
 
+// Config describes a feed.
+type Config struct {
+	// Store is what the store is called in logs and in the status view.
+	Store string
+	// Prefix starts all of the resource's keys.
+	Prefix   string
+	Timeline *Timeline
+	// Account is charged for the values that the feed holds.
+	Account *memory.Account
+	// LogInterval is the least time between two log lines about one outage.
+	LogInterval time.Duration
+}
+
 // Feed lasts until Stop, the end of its context, or an error from Next.
 type Feed struct {
+	Config
 	driver          Driver
-	timeline        *Timeline
-	account         *memory.Account
 	stop            func()
 	pushed, drained worker.Signal
 	readAhead       int64   // belongs to the driver
@@ -155,14 +167,13 @@ type Feed struct {
 	pace           Pace
 }
 
-// Start starts the feed of all keys under a prefix.
-func Start(ctx context.Context, driver Driver, timeline *Timeline, prefix string, account *memory.Account) *Feed {
-	f := newFeed(account)
-	f.driver, f.timeline = driver, timeline
-	ctx, cancel := timeline.Bind(ctx)
+// Start starts the fill.
+func Start(ctx context.Context, driver Driver, config Config) *Feed {
+	f := newFeed(driver, config)
+	ctx, cancel := f.Timeline.Bind(ctx)
 	var wg sync.WaitGroup
 	wg.Go(func() {
-		revision, err := f.Scan(ctx, prefix, true, func(records []Record) error { return f.push(ctx, Message{Kind: Fill, Records: records}) })
+		revision, err := f.Scan(ctx, f.Prefix, true, func(records []Record) error { return f.push(ctx, Message{Kind: Fill, Records: records}) })
 		if err == nil {
 			f.locked(func() { f.received = revision })
 			err = driver.Watch(ctx, revision, Writer{f, ctx})
@@ -177,8 +188,8 @@ func Start(ctx context.Context, driver Driver, timeline *Timeline, prefix string
 	return f
 }
 
-func newFeed(account *memory.Account) *Feed {
-	return &Feed{account: account, pushed: worker.NewSignal(), drained: worker.NewSignal(), readAhead: usualReadAhead, stop: func() {}}
+func newFeed(driver Driver, config Config) *Feed {
+	return &Feed{Config: config, driver: driver, pushed: worker.NewSignal(), drained: worker.NewSignal(), readAhead: usualReadAhead, stop: func() {}}
 }
 
 func (f *Feed) locked(do func()) {
@@ -193,7 +204,7 @@ func (f *Feed) Next() (Message, error) {
 	if f.taken.Kind == Resumed {
 		f.locked(func() { f.mended = f.taken.breaks })
 	}
-	f.account.Add(-f.taken.bytes)
+	f.Account.Add(-f.taken.bytes)
 	message, err := f.pop()
 	f.taken = Message{Kind: message.Kind, breaks: message.breaks, bytes: message.bytes}
 	if restored := f.Restored(); restored != nil {
@@ -206,7 +217,7 @@ func (f *Feed) Next() (Message, error) {
 func (f *Feed) Stop() {
 	f.stop()
 	f.locked(func() {
-		f.account.Add(-f.queued - f.taken.bytes)
+		f.Account.Add(-f.queued - f.taken.bytes)
 		f.messages = ringbuffer.Buffer[*Message]{}
 	})
 }
@@ -230,7 +241,7 @@ func (f *Feed) Archive() Archive {
 }
 
 // Restored returns ErrRestored once it is known that what the feed delivered is not the store's any more.
-func (f *Feed) Restored() error { return f.timeline.Err() }
+func (f *Feed) Restored() error { return f.Timeline.Err() }
 
 // Intact reports whether the watch is up, and the consumer is past every Resumed message.
 func (f *Feed) Intact() (intact bool) {
@@ -259,7 +270,7 @@ func (f *Feed) RequestProgress(revision int64) (again time.Duration) {
 	send, useful := false, f.WhyNoProgress() == nil
 	f.locked(func() {
 		if again = idleInterval; useful && f.received < revision {
-			send, again = f.pace.Allow(Need{Wanted: revision, Received: f.received, Known: f.timeline.Highest()}, time.Now())
+			send, again = f.pace.Allow(Need{Wanted: revision, Received: f.received, Known: f.Timeline.Highest()}, time.Now())
 		}
 	})
 	if send {

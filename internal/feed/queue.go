@@ -25,7 +25,7 @@ const (
 // those which have been dealt with are not kept alive by those that wait.
 func (f *Feed) push(ctx context.Context, message Message) error {
 	waiting := sizeOf(message.Records)
-	f.account.Add(waiting)
+	f.Account.Add(waiting)
 	for rest := message.Records; ; {
 		part := message
 		if n := firstCut(rest, message.Kind == Changes); n < len(message.Records) {
@@ -37,11 +37,11 @@ func (f *Feed) push(ctx context.Context, message Message) error {
 		part.bytes = sizeOf(part.Records)
 		rest = rest[len(part.Records):]
 		if err := f.pushPart(ctx, part); err != nil {
-			f.account.Add(-waiting)
+			f.Account.Add(-waiting)
 			return err
 		}
 		// Only now, so that the part does not wait for other caches to give way.
-		f.account.Budget().Enforce()
+		f.Account.Budget().Enforce()
 		if waiting -= part.bytes; len(rest) == 0 {
 			return nil
 		}
@@ -77,7 +77,7 @@ func (f *Feed) pushPart(ctx context.Context, message Message) error {
 func (f *Feed) tryPush(message *Message) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.queued >= f.readAhead || f.queued > 0 && !f.account.MayGrow(0) {
+	if f.queued >= f.readAhead || f.queued > 0 && !f.Account.MayGrow(0) {
 		return false
 	}
 	f.queued += message.bytes

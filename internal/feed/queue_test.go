@@ -19,7 +19,7 @@ func records(size int, revisions ...int64) (all []Record) {
 
 func TestALargeBacklogIsCutBetweenRevisions(t *testing.T) {
 	account := memory.NewBudget(1<<30).Track(nil).Open(memory.Incoming, nil)
-	q := newFeed(account)
+	q := newFeed(nil, Config{Account: account})
 	expect.NoError(t, q.push(t.Context(), Message{Kind: Changes, Records: records(maxMessageBytes/2, 1, 2, 2, 2, 3, 4, 5), Revision: 5}))
 	q.err = context.Canceled
 	var cuts [][2]int64
@@ -35,7 +35,7 @@ func TestReadAheadStaysWithinTheBudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const limit = 16 << 20
 		account := memory.NewBudget(limit).Track(nil).Open(memory.Incoming, nil)
-		q := newFeed(account)
+		q := newFeed(nil, Config{Account: account})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		for q.push(ctx, Message{Kind: Fill, Records: records(512<<10, 1)}) == nil {

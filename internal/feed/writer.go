@@ -7,9 +7,6 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// outageLogInterval is the least time between two log lines about one outage.
-const outageLogInterval = time.Minute
-
 // Writer is how a driver's watch reports to its feed. An error from it ends the watch.
 type Writer struct {
 	*Feed
@@ -38,9 +35,9 @@ func (w Writer) Broke(cause error) {
 	w.breaks, w.outage, w.pace = w.breaks+1, cause, Pace{}
 	switch logger, first := klog.FromContext(w.ctx), w.breaks == w.mended+1; {
 	case first && w.filled:
-		logger.Info("The watch of the store broke; resuming it", "revision", w.received, "err", cause)
-	case first || time.Since(w.loggedAt) >= outageLogInterval:
-		logger.Error(cause, "The store has not confirmed the watch; retrying", "revision", w.received)
+		logger.Info("The stream from "+w.Store+" broke; resuming it", "revision", w.received, "err", cause)
+	case first || time.Since(w.loggedAt) >= w.LogInterval:
+		logger.Error(cause, "The watch has not been confirmed by "+w.Store+"; retrying", "revision", w.received)
 	default:
 		return
 	}
@@ -50,7 +47,7 @@ func (w Writer) Broke(cause error) {
 // Changes takes whole revisions, the last of which is revision. With no records, it says that nothing
 // has changed up to there.
 func (w Writer) Changes(records []Record, revision int64) error {
-	w.timeline.Saw(revision)
+	w.Timeline.Saw(revision)
 	w.locked(func() { w.received = revision })
 	return w.push(w.ctx, Message{Kind: Changes, Records: records, Revision: revision})
 }

@@ -46,9 +46,9 @@ func (s *Scheduler) beat(ctx context.Context) {
 		case ctx.Err() != nil:
 			return
 		case err != nil && !failing:
-			logger.Error(err, "Cannot read the store's revision, so no cache can tell whether it is current")
+			logger.Error(err, "Cannot read "+s.store+"'s revision, so no cache can tell whether it is current")
 		case err == nil && failing:
-			logger.Info("The store's revision can be read again")
+			logger.Info("The revision of " + s.store + " can be read again")
 		}
 		failing = err != nil
 

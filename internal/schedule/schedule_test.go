@@ -21,7 +21,7 @@ func runFor(t *testing.T, s *Scheduler, d time.Duration) {
 	s.Run(ctx)
 }
 
-func newTestScheduler() *Scheduler { return New(heartbeat, func() int64 { return 0 }) }
+func newTestScheduler() *Scheduler { return New("etcd", heartbeat, func() int64 { return 0 }) }
 
 func TestEveryQuietCacheGetsOneTurnARound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
@@ -83,7 +83,7 @@ func TestOneMembersFailureIsNotTheClusters(t *testing.T) {
 
 func TestAuditsTakeTurns(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := New(time.Hour, nil)
+		s := New("etcd", time.Hour, nil)
 		var running atomic.Int32
 		audits := make([]int, 4)
 		for i, interval := range []time.Duration{time.Minute, time.Minute, 0, time.Minute} {

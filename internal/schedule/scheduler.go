@@ -37,6 +37,7 @@ type Member struct {
 
 // Scheduler serves the members of one store for as long as Run lasts.
 type Scheduler struct {
+	store     string
 	heartbeat time.Duration
 	compacted func() int64
 	// scans has a place for each scan under way, and deferrable another unless it is urgent.
@@ -47,10 +48,10 @@ type Scheduler struct {
 	members []*Member
 }
 
-// New takes the time between heartbeats, and a function that returns the last revision
+// New takes the name of the store, the time between heartbeats, and a function that returns the last revision
 // announced for compaction.
-func New(heartbeat time.Duration, compacted func() int64) *Scheduler {
-	return &Scheduler{heartbeat: heartbeat, compacted: compacted, joined: worker.NewSignal(),
+func New(store string, heartbeat time.Duration, compacted func() int64) *Scheduler {
+	return &Scheduler{store: store, heartbeat: heartbeat, compacted: compacted, joined: worker.NewSignal(),
 		scans: semaphore.NewWeighted(maxScans), deferrable: semaphore.NewWeighted(maxScans - 1)}
 }
 

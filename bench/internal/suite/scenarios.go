@@ -19,7 +19,9 @@ type scenario struct {
 	costly []report.Contender
 	// tightBudget sets Crowsnest's memory budget to half of the stored bytes.
 	tightBudget bool
-	steps       []step
+	// backend puts Crowsnest over the stock etcd store, which the stock cacher is over too.
+	backend bool
+	steps   []step
 }
 
 // A step does one piece of work, checks it and records a figure for each of its rows.
@@ -221,6 +223,18 @@ var sections = []section{
 			}},
 			{run: slowWatchers, costly: caches, extended: stockOnly, rows: []row{
 				{"slow-p99", "A healthy watcher's p99 beside a paused and a never-reading one ÷ alone", report.Times, staysFlat},
+			}},
+		}},
+	}},
+	{"The cache alone, over the stock etcd store as its backend", []scenario{
+		{shapes: pods, backend: true, steps: []step{
+			{run: afterBackendFill, rows: []row{
+				{"backend-ready", "Over a backend: time until ready", report.Seconds, nil},
+				{"backend-heap", "Over a backend: live heap after the fill", report.Bytes, target(8, 30)},
+			}},
+			{run: ingest, rows: []row{
+				{"backend-ingest", "Over a backend: CPU per ingested write", report.Seconds, nil},
+				{"backend-updated", "Over a backend: live heap after a status update of each object", report.Bytes, nil},
 			}},
 		}},
 	}},

@@ -19,6 +19,8 @@ func afterFill(t *trial) error {
 		t.recordQuotient(3, report.Bytes, heap, float64(t.storedBytes)))
 }
 
+func afterBackendFill(t *trial) error { return t.record(t.fill.wall, t.addedHeap()) }
+
 func ingest(t *trial) error {
 	if err := t.ask("PrepareStatusUpdate", t.Dataset, nil); err != nil {
 		return err

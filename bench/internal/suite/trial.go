@@ -116,6 +116,8 @@ func (t *trial) wrap(stock generic.RESTOptions) generic.RESTOptionsGetter {
 		return stock
 	case t.Contender == report.Crowsnest && t.scenario.tightBudget:
 		return cacher.Wrap(stock, cacher.WithMemoryBudget(int64(t.storedBytes/2)))
+	case t.Contender == report.Crowsnest && t.scenario.backend:
+		return cacher.Wrap(stock, cacher.WithBackend(generic.UndecoratedStorage))
 	case t.Contender == report.Crowsnest:
 		return cacher.Wrap(stock)
 	default:

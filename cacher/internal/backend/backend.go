@@ -29,6 +29,8 @@ import (
 // pageSize is how many objects are asked for, and so held decoded, at a time.
 const pageSize = 500
 
+const name = "the backend"
+
 // Config describes one resource in a store.
 type Config struct {
 	Store   storage.Interface
@@ -54,7 +56,7 @@ type Source struct {
 // New takes over the store, until Close.
 func New(config Config) *Source {
 	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), klog.Background().WithName("crowsnest").WithValues("prefix", config.Prefix)))
-	s := &Source{Interface: config.Store, config: config, scheduler: schedule.New(config.Heartbeat, config.Store.CompactRevision), stop: stop}
+	s := &Source{Interface: config.Store, config: config, scheduler: schedule.New(name, config.Heartbeat, config.Store.CompactRevision), stop: stop}
 	s.progress = newProgress(ctx, func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, config.Timeout)
 		defer cancel()
@@ -77,7 +79,7 @@ func (s *Source) Close() {
 // Follow implements feed.Source.
 func (s *Source) Follow(ctx context.Context, account *memory.Account) *feed.Feed {
 	d := &driver{Source: s, timeline: feed.NewTimeline()}
-	return feed.Start(ctx, d, d.timeline, s.config.Prefix, account)
+	return feed.Start(ctx, d, feed.Config{Store: name, Prefix: s.config.Prefix, Timeline: d.timeline, Account: account, LogInterval: s.config.Timeout})
 }
 
 // Decode implements feed.Source. The store has done that already.

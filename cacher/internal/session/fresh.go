@@ -40,6 +40,7 @@ type freshness struct {
 	feed    progressSource
 	cache   *watchcache.Cache
 	metrics *telemetry.Resource
+	store   string // its name
 	// stuck returns what the feed's decoder is waiting for, or nil.
 	stuck func() error
 	// readTimeout is how long a read waits, and turnTimeout how long a turn may go unanswered.
@@ -180,7 +181,7 @@ func (f *freshness) progressed() { f.stalled.Store(false) }
 
 func (f *freshness) stall() {
 	if !f.stalled.Swap(true) && f.ctx.Err() == nil {
-		klog.FromContext(f.ctx).Info("The cache is behind the store; reads that need it current go to the store or get 429", "revision", f.cache.Snapshot().Revision())
+		klog.FromContext(f.ctx).Info("The cache is behind "+f.store+"; reads that need it current go there or get 429", "revision", f.cache.Snapshot().Revision())
 	}
 }
 

@@ -56,7 +56,7 @@ type state struct {
 func (st *state) why() error {
 	if st.filling != nil {
 		if err := st.filling.feed.Outage(); err != nil {
-			return fmt.Errorf("the store has not confirmed its watch: %w", err)
+			return fmt.Errorf("%s has not confirmed its watch: %w", st.filling.feed.Store, err)
 		}
 		if err := st.filling.decoder.stuck(); err != nil {
 			return fmt.Errorf("%w, and %w", errFilling, err)

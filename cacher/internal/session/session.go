@@ -65,7 +65,7 @@ func newSession(ctx context.Context, config Config) *Session {
 
 	s.decoder = &decoder{decode: config.Source.Decode, cache: s.Cache, patience: tuning.DecodePatience}
 	s.sideDecoder = &decoder{decode: config.Source.Decode, cache: s.Cache, patience: min(tuning.DecodePatience, pause.PassingFault), holdsUpNoEvents: true}
-	s.fresh.cache, s.fresh.feed, s.fresh.stuck = s.Cache, s.feed, s.decoder.stuck
+	s.fresh.cache, s.fresh.feed, s.fresh.stuck, s.fresh.store = s.Cache, s.feed, s.decoder.stuck, s.feed.Store
 	s.healer = newHealer(s.ctx, s.Cache, s.sideDecoder, s.decoder.renewPatience)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.Revision, s.feed.Current)
 	if archive := s.feed.Archive(); archive != nil {

@@ -73,7 +73,7 @@ func (r *Runner) Status() (status.ResourceStatus, memory.Usage) {
 // state says how well a filled cache follows its store, and unless that is StateReady, why.
 func (s *Session) state() (status.State, error) {
 	if err := s.feed.Outage(); err != nil {
-		return status.StateResuming, fmt.Errorf("it has no watch of the store: %w", err)
+		return status.StateResuming, fmt.Errorf("it has no stream from %s: %w", s.feed.Store, err)
 	}
 	if !s.feed.Intact() {
 		return status.StateResuming, errUnconfirmed

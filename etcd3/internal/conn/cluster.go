@@ -51,7 +51,7 @@ func (p *Pool) connect(transport storagebackend.TransportConfig) (_ *Cluster, er
 	c.dialect = newDialectState()
 	c.revisions = newRevisionReader(c.Requests.KV, c.dialect)
 	c.compactor = &compactor{cluster: c, changed: worker.NewSignal()}
-	c.Scheduler = schedule.New(cmp.Or(p.Heartbeat, settings.DefaultHeartbeat), c.CompactRevision)
+	c.Scheduler = schedule.New("etcd", cmp.Or(p.Heartbeat, settings.DefaultHeartbeat), c.CompactRevision)
 
 	logger := klog.Background().WithName("crowsnest").WithValues("etcd", transport.ServerList)
 	ctx, stop := context.WithCancel(klog.NewContext(context.Background(), logger))

@@ -20,6 +20,9 @@ import (
 // Backfill is the option of an owner whose rollout changes no defaulting or conversion.
 var Backfill = cacher.WithBackfillRevisions(65_536)
 
+// OverStock puts the cache over the stock etcd store, as over any other storage.Interface.
+var OverStock = cacher.WithBackend(generic.UndecoratedStorage)
+
 // Replica is the storage of one API server: stores that share connections and a memory budget.
 type Replica struct {
 	*cacher.Cacher

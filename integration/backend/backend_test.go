@@ -1,0 +1,207 @@
+package backend
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
+	genericapiserver "k8s.io/apiserver/pkg/server"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/internal/expect"
+)
+
+func TestAnInformerSyncsAndFollows(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		s.backend.write() // of another resource
+		informer := testenv.NewServer(s.Store).StartInformer(t, testenv.Query{})
+		informer.Await(t, s.backend.state())
+		for i := range 20 {
+			s.backend.put(fmt.Sprint("ns/", i%7))
+			time.Sleep(300 * time.Millisecond)
+		}
+		informer.Await(t, s.backend.state())
+		expect.Equal(t, "lists, changes and rebuilds", [...]int64{int64(informer.Lists.Load()), int64(informer.Changes.Load()), s.status().Rebuilds}, [...]int64{0, 20, 0})
+		expect.Contains(t, "what is reduced", s.status().Reduced, "no audit or backfill")
+		expect.Equal(t, "progress is reduced", strings.Contains(s.status().Reduced, "RequestWatchProgress"), s.backend.progress != answers)
+	})
+}
+
+func TestAConsistentListSeesWhatTheWatchHasNotDelivered(t *testing.T) {
+	for name, p := range map[string]progress{"refuses": refuses, "ignores": ignores} {
+		run(t, name, p, func(t *testing.T, s scene) {
+			s.backend.write("ns/unsent")
+			expect.NoError(t, testenv.StateOf(s.MustList(t, testenv.Query{})).Equal(s.backend.state()))
+			first := s.MustList(t, testenv.Query{Limit: 3})
+			rest := s.MustList(t, testenv.Query{Limit: 3, Continue: first.Continue})
+			expect.Equal(t, "the pages of the store's own token", [2]int{len(first.Items), len(rest.Items)}, [2]int{3, 1})
+		})
+	}
+}
+
+func TestAFillTakesManyPages(t *testing.T) {
+	run(t, "pages", answers, func(t *testing.T, s scene) {
+		var ids []string
+		for i := range 1200 {
+			ids = append(ids, fmt.Sprint("many/", i))
+		}
+		s.backend.write(ids...)
+		s.backend.with(func() { s.backend.compacted = s.backend.revision; s.backend.endWatches() })
+		s.expectCached(t)
+	})
+}
+
+func TestNoReadShowsPartOfARevision(t *testing.T) {
+	run(t, "with progress", answers, func(t *testing.T, s scene) {
+		s.backend.put("ns/proof")
+		s.expectCached(t)
+		before := s.backend.state()
+		s.backend.with(func() { s.backend.progress = ignores })
+		events := s.backend.write("ns/a", "ns/b")
+		s.backend.send(events[0])
+		time.Sleep(10 * time.Second)
+		expect.NoError(t, testenv.StateOf(s.MustList(t, testenv.Query{RV: "0"})).Equal(before))
+		s.backend.send(events[1], bookmarkAt(testenv.RV(revisionOf(events[1]))))
+		s.expectCached(t)
+		expect.Equal(t, "rebuilds", s.status().Rebuilds, 0)
+	})
+	run(t, "across the end of a watch", refuses, func(t *testing.T, s scene) {
+		stream := s.MustWatch(t, testenv.From(11))
+		events := s.backend.write("ns/a", "ns/b")
+		s.backend.send(events[0])
+		s.backend.with(s.backend.endWatches)
+		for _, e := range events {
+			stream.Expect(t, watch.Modified, e.Object.(*example.Pod))
+		}
+	})
+}
+
+func TestAWatchThatEndsIsResumed(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		stream := s.MustWatch(t, testenv.From(11))
+		s.backend.with(func() { s.backend.down = true; s.backend.endWatches() })
+		missed := s.backend.put("ns/missed")
+		time.Sleep(time.Minute)
+		expect.Equal(t, "the state", s.status().State, cacher.StateResuming)
+		expect.Contains(t, "its cause", s.status().Cause, errDown.Error())
+		if _, err := s.ListPods(t.Context(), testenv.Query{}); !errors.Is(err, errDown) {
+			t.Errorf("a consistent list of a store that is away: %v", err)
+		}
+		s.backend.with(func() { s.backend.down = false })
+		stream.Expect(t, watch.Added, missed)
+		expect.Equal(t, "rebuilds", s.status().Rebuilds, 0)
+	})
+}
+
+func TestAStoreThatStopsAnsweringHoldsNoEventForGood(t *testing.T) {
+	run(t, "silent", answers, func(t *testing.T, s scene) {
+		s.backend.put("ns/proof")
+		s.expectCached(t)
+		s.backend.with(func() { s.backend.progress = ignores })
+		s.backend.put("ns/held")
+		s.expectCached(t)
+	})
+}
+
+func TestABrokenWatchRebuildsTheCache(t *testing.T) {
+	eventAt := func(kind watch.EventType, id, resourceVersion string) watch.Event {
+		pod := testenv.Pod(id)
+		pod.ResourceVersion = resourceVersion
+		return watch.Event{Type: kind, Object: pod}
+	}
+	sending := func(events ...watch.Event) func(*memStore) { return func(s *memStore) { s.send(events...) } }
+	for name, c := range map[string]struct {
+		fault func(*memStore)
+		cause string
+	}{
+		"an old revision":         {sending(eventAt(watch.Modified, "ns/a", "5")), "out of order"},
+		"revisions that go back":  {sending(eventAt(watch.Modified, "ns/a", "14"), eventAt(watch.Modified, "ns/b", "13")), "out of order"},
+		"no number":               {sending(eventAt(watch.Modified, "ns/a", "v12")), `"v12", which is not a positive number`},
+		"a bookmark without one":  {sending(bookmarkAt("")), "not a positive number"},
+		"a change of nothing":     {sending(eventAt(watch.Modified, "ns/x", "12"), bookmarkAt("12")), "is not cached"},
+		"another type":            {sending(watch.Event{Type: watch.Added, Object: &example.PodList{}}), "in place of a *example.Pod"},
+		"no object":               {sending(watch.Event{Type: watch.Bookmark}), "has no metadata"},
+		"an error":                {sending(watch.Event{Type: watch.Error, Object: &apierrors.NewInternalError(errDown).ErrStatus}), errDown.Error()},
+		"watches that end":        {func(s *memStore) { s.with(func() { s.hangUp = true; s.endWatches() }) }, "its watches end at once"},
+		"a compaction in between": {func(s *memStore) { s.write(); s.with(func() { s.compacted = s.revision; s.endWatches() }) }, "too old"},
+		"a restore":               {func(s *memStore) { s.with(func() { s.revision, s.log = 3, nil }) }, "went back from 11 to 3"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			withEachProgress(t, func(t *testing.T, s scene) {
+				stream := s.MustWatch(t, testenv.From(11))
+				c.fault(s.backend)
+				expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, c.cause)
+				s.backend.with(func() { s.backend.hangUp = false })
+				s.backend.put("ns/later")
+				s.expectCached(t)
+			})
+		})
+	}
+	run(t, "a straggler", refuses, func(t *testing.T, s scene) {
+		stream, events := s.MustWatch(t, testenv.From(11)), s.backend.write("ns/a", "ns/b")
+		s.backend.send(events[0])
+		stream.Expect(t, watch.Modified, events[0].Object.(*example.Pod))
+		s.backend.send(events[1])
+		stream.ExpectError(t, http.StatusGone)
+		s.expectCached(t)
+	})
+}
+
+func TestABrokenListFillsNoCache(t *testing.T) {
+	for cause, spoil := range map[string]func(*example.PodList){
+		`a list has the resource version ""`:     func(l *example.PodList) { l.ResourceVersion = "" },
+		`/pods/ns/a has the resource version "x`: func(l *example.PodList) { l.Items[0].ResourceVersion = "x" },
+		"at revision 99":                         func(l *example.PodList) { l.Items[0].ResourceVersion = "99" },
+		"the continue token that it was given":   func(l *example.PodList) { l.Continue = "11 other/c" },
+		"have the revisions 12 and 11":           func(l *example.PodList) { l.Continue = "11 other/c" },
+	} {
+		run(t, cause, answers, func(t *testing.T, s scene) {
+			if strings.Contains(cause, "12") {
+				s.backend.write()
+			}
+			s.backend.with(func() { s.backend.spoilList = spoil })
+			s.backend.send(bookmarkAt("none"))
+			time.Sleep(time.Minute)
+			_, err := s.ListPods(t.Context(), testenv.Query{RV: "0"})
+			expect.Contains(t, "the refusal", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, cause)
+			s.backend.with(func() { s.backend.spoilList = nil })
+			s.expectCached(t)
+		})
+	}
+}
+
+func TestInstallTellsOfADecoratorThatItReplaces(t *testing.T) {
+	own := new(memStore).open
+	for _, c := range []struct {
+		resource           string
+		decorator, backend generic.StorageDecorator
+		lines              int
+	}{
+		{"replaced", own, nil, 1},
+		{"passed-on", own, own, 0},
+		{"stock", registry.StorageWithCacher(), nil, 0},
+		{"ours", cacher.Decorator(), nil, 0},
+	} {
+		config := genericapiserver.NewConfig(testenv.Codecs)
+		config.RESTOptionsGetter = generic.RESTOptions{Decorator: c.decorator}
+		_, err := cacher.Install(config, cacher.WithBackend(c.backend))
+		expect.NoError(t, err)
+		name := c.resource + rand.Text()
+		for range 2 {
+			_, err := config.RESTOptionsGetter.GetRESTOptions(schema.GroupResource{Resource: name}, nil)
+			expect.NoError(t, err)
+		}
+		expect.Equal(t, c.resource, len(testenv.Logged("cacher.WithBackend", name)), c.lines)
+	}
+}

@@ -11,9 +11,12 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
 
+	"github.com/crowsnest/crowsnest/cacher/internal/route"
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/clients"
@@ -84,7 +87,11 @@ func (c *Cacher) newCached(r *Resource, args openArgs, source feed.Source, metri
 	if upstream.IsCustom(r.New()) {
 		tuning.BackfillRevisions, config.BookmarkDelay = 0, upstream.ReplacedStorageLifetime(time.Duration(c.server.requestTimeout.Load()))
 	}
-	s.sessions = session.Start(session.Config{Source: source, Cache: config, Settings: tuning})
+	s.sessions = session.NewRunner(session.Config{Source: source, Cache: config, Settings: tuning})
+	if tuning.Backend != nil && utilfeature.DefaultFeatureGate.Enabled(features.SizeBasedListCostEstimate) {
+		_ = source.EnableResourceSizeEstimation(s.keys) // A store that cannot estimates no sizes.
+	}
+	s.sessions.Start()
 	return s
 }
 
@@ -119,14 +126,34 @@ func (s *cached) ReadinessCheck() error {
 	return nil
 }
 
-// Stats implements storage.Interface.
+// Stats implements storage.Interface. A backend is asked first, as only it knows the stored sizes.
 func (s *cached) Stats(ctx context.Context) (storage.Stats, error) {
+	if s.sessions.Settings.Backend != nil {
+		if stats, err := s.Source.Stats(ctx); err == nil {
+			return stats, nil
+		}
+	}
 	session, err := s.sessions.Await(ctx, statsPatience)
 	if err != nil {
 		return storage.Stats{}, err
 	}
 	size := session.Cache.Snapshot().Size()
 	return storage.Stats{ObjectCount: int64(size.Entries), EstimatedAverageObjectSizeBytes: size.StoredBytes / int64(max(size.Entries, 1))}, nil
+}
+
+// keys is a storage.KeysFunc. It makes do with a cache that is behind.
+func (s *cached) keys(ctx context.Context) (keys []string, err error) {
+	session, err := s.sessions.Await(ctx, statsPatience)
+	if err != nil {
+		return nil, err
+	}
+	if session.HasProgress() {
+		_, _ = session.Snapshot(ctx, route.Read{Consistency: route.Linearizable})
+	}
+	for e := range session.Cache.Snapshot().All() {
+		keys = append(keys, e.Key())
+	}
+	return keys, nil
 }
 
 // EnableResourceSizeEstimation implements storage.Interface. A cache always knows its sizes.

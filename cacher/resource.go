@@ -11,10 +11,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/registry/generic"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/backend"
@@ -150,7 +152,8 @@ func (c *Cacher) openSource(r *Resource, args openArgs) (feed.Source, error) {
 	}
 	return backend.New(backend.Config{
 		Store: store, Destroy: destroy, Prefix: r.keyPrefix(), KeyFunc: args.key, NewFunc: r.New, NewList: r.NewList,
-		Timeout: c.settings.StoreTimeout, Heartbeat: c.settings.Heartbeat,
+		NamesSuffice: args.reverseKey != nil && utilfeature.DefaultFeatureGate.Enabled(features.WatchFromStorageWithoutPrevKV),
+		Timeout:      c.settings.StoreTimeout, Heartbeat: c.settings.Heartbeat, Patience: c.settings.DecodePatience,
 	}), nil
 }
 

@@ -54,7 +54,8 @@ func (s *cached) GuaranteedUpdate(ctx context.Context, key string, destination r
 func (s *cached) Delete(ctx context.Context, key string, out runtime.Object, preconditions *storage.Preconditions,
 	validateDeletion storage.ValidateObjectFunc, _ runtime.Object, opts storage.DeleteOptions,
 ) error {
-	if suggestion, intact := s.suggest(key); intact != nil {
+	// An unsafe deletion has to find the stored value unreadable.
+	if suggestion, intact := s.suggest(key); intact != nil && !opts.ExpectTransformOrDecodeError {
 		checked := func(ctx context.Context, current runtime.Object) error {
 			err := validateDeletion(ctx, current)
 			if !intact() {

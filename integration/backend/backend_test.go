@@ -59,6 +59,9 @@ func TestAFillTakesManyPages(t *testing.T) {
 		s.backend.write(ids...)
 		s.backend.with(func() { s.backend.compacted = s.backend.revision; s.backend.endWatches() })
 		s.expectCached(t)
+		if stats, err := s.Stats(t.Context()); err != nil || stats.ObjectCount != 1203 || stats.EstimatedAverageObjectSizeBytes == 0 {
+			t.Errorf("the cache's own figures: %+v, %v", stats, err)
+		}
 	})
 }
 
@@ -114,6 +117,16 @@ func TestAStoreThatStopsAnsweringHoldsNoEventForGood(t *testing.T) {
 	})
 }
 
+var failure = watch.Event{Type: watch.Error, Object: &apierrors.NewInternalError(errDown).ErrStatus}
+
+func TestAPassingErrorReachesNoWatcher(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		stream := s.MustWatch(t, testenv.From(11))
+		s.backend.send(failure)
+		stream.Expect(t, watch.Added, s.backend.put("ns/next"))
+	})
+}
+
 func TestABrokenWatchRebuildsTheCache(t *testing.T) {
 	eventAt := func(kind watch.EventType, id, resourceVersion string) watch.Event {
 		pod := testenv.Pod(id)
@@ -125,15 +138,20 @@ func TestABrokenWatchRebuildsTheCache(t *testing.T) {
 		fault func(*memStore)
 		cause string
 	}{
-		"an old revision":         {sending(eventAt(watch.Modified, "ns/a", "5")), "out of order"},
-		"revisions that go back":  {sending(eventAt(watch.Modified, "ns/a", "14"), eventAt(watch.Modified, "ns/b", "13")), "out of order"},
-		"no number":               {sending(eventAt(watch.Modified, "ns/a", "v12")), `"v12", which is not a positive number`},
-		"a bookmark without one":  {sending(bookmarkAt("")), "not a positive number"},
-		"a change of nothing":     {sending(eventAt(watch.Modified, "ns/x", "12"), bookmarkAt("12")), "is not cached"},
-		"another type":            {sending(watch.Event{Type: watch.Added, Object: &example.PodList{}}), "in place of a *example.Pod"},
-		"no object":               {sending(watch.Event{Type: watch.Bookmark}), "has no metadata"},
-		"an error":                {sending(watch.Event{Type: watch.Error, Object: &apierrors.NewInternalError(errDown).ErrStatus}), errDown.Error()},
-		"watches that end":        {func(s *memStore) { s.with(func() { s.hangUp = true; s.endWatches() }) }, "its watches end at once"},
+		"an old revision":        {sending(eventAt(watch.Modified, "ns/a", "5")), "out of order"},
+		"revisions that go back": {sending(eventAt(watch.Modified, "ns/a", "14"), eventAt(watch.Modified, "ns/b", "13")), "out of order"},
+		"no number":              {sending(eventAt(watch.Modified, "ns/a", "v12")), `"v12", which is not a positive number`},
+		"a bookmark without one": {sending(bookmarkAt("")), "not a positive number"},
+		"a change of nothing":    {sending(eventAt(watch.Modified, "ns/x", "12"), bookmarkAt("12")), "is not cached"},
+		"another type":           {sending(watch.Event{Type: watch.Added, Object: &example.PodList{}}), "in place of a *example.Pod"},
+		"no object":              {sending(watch.Event{Type: watch.Bookmark}), "has no metadata"},
+		"a lasting error": {func(s *memStore) {
+			for range 5 {
+				s.send(failure)
+				time.Sleep(10 * time.Second)
+			}
+		}, errDown.Error()},
+		"watches that end":        {func(s *memStore) { s.with(func() { s.hangUp = true; s.endWatches() }) }, "its watches end with nothing to show"},
 		"a compaction in between": {func(s *memStore) { s.write(); s.with(func() { s.compacted = s.revision; s.endWatches() }) }, "too old"},
 		"a restore":               {func(s *memStore) { s.with(func() { s.revision, s.log = 3, nil }) }, "went back from 11 to 3"},
 	} {

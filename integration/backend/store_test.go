@@ -202,6 +202,10 @@ func (s *memStore) RequestWatchProgress(context.Context) error {
 func (s *memStore) GetCurrentResourceVersion(context.Context) (uint64, error) {
 	return 0, errors.ErrUnsupported
 }
+func (s *memStore) EnableResourceSizeEstimation(storage.KeysFunc) error { return errors.ErrUnsupported }
+func (s *memStore) Stats(context.Context) (storage.Stats, error) {
+	return storage.Stats{}, errors.ErrUnsupported
+}
 func (s *memStore) CompactRevision() int64 { return 0 }
 
 func (s *memStore) open(*storagebackend.ConfigForResource, string, generic.CacheKeyFunc, storage.ReverseKeyFunc, func() runtime.Object, func() runtime.Object,

@@ -152,6 +152,7 @@ var readTests = []upstreamTest{
 		st.RunTestCompactRevision(f.ctx, f.t, f.open(), f.increaseRV(), f.compaction())
 	}),
 	test("RunTestStats", func(f *fixture) {
+		f.resource.EmptyNamespaces = true
 		f.transformed().open()
 		if !f.layer.cached {
 			expect.NoError(f.t, f.EnableResourceSizeEstimation(f.keys))

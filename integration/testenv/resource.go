@@ -60,6 +60,8 @@ type Resource struct {
 	// Prefix starts the keys that a store is given. etcd's keys have Config.Prefix before it.
 	Prefix        string
 	ClusterScoped bool
+	// EmptyNamespaces keeps the two slashes around an empty namespace in a key, as some of upstream's tests do.
+	EmptyNamespaces bool
 	// Indexers are the indexes that the registry declares, if any.
 	Indexers *cache.Indexers
 }
@@ -84,6 +86,9 @@ func (r *Resource) Key(obj runtime.Object) (string, error) {
 	}
 	if r.ClusterScoped {
 		return path.Join(r.Prefix, pod.GetName()), nil
+	}
+	if r.EmptyNamespaces {
+		return r.Prefix + pod.GetNamespace() + "/" + pod.GetName(), nil
 	}
 	return path.Join(r.Prefix, pod.GetNamespace(), pod.GetName()), nil
 }

@@ -39,8 +39,12 @@ type Config struct {
 	Prefix           string
 	KeyFunc          func(runtime.Object) (string, error)
 	NewFunc, NewList func() runtime.Object
+	// NamesSuffice says that a DELETED event needs only the name, the namespace and the revision.
+	NamesSuffice bool
 	// Timeout is the longest that the store may owe an answer. Heartbeat is how often its revision is read.
 	Timeout, Heartbeat time.Duration
+	// Patience is how long watches may keep failing, as on a value that cannot be decoded, before the feed ends.
+	Patience time.Duration
 }
 
 // Source is a feed.Source. What it does not declare goes straight to the store.
@@ -191,6 +195,9 @@ func (d *driver) record(obj runtime.Object, deleted bool) (r feed.Record, err er
 	}
 	if r.Key, err = d.config.KeyFunc(obj); err != nil {
 		return r, broken("one of its objects has no key: %v", err)
+	}
+	if r.Key+"/" == d.config.Prefix {
+		r.Key = d.config.Prefix // It has no name.
 	}
 	if !strings.HasPrefix(r.Key, d.config.Prefix) {
 		return r, broken("the key %q of one of its objects is not under %q", r.Key, d.config.Prefix)

@@ -18,9 +18,7 @@ import (
 const (
 	minResumeDelay = 20 * time.Millisecond
 	maxResumeDelay = 2 * time.Second
-	// A store whose watches end maxFutile times in a row, each within futileWithin and with nothing to
-	// show, cannot keep a cache current.
-	maxFutile    = 3
+	// A watch that closes within futileWithin has done no good, unless it delivered something.
 	futileWithin = time.Second
 	// linger is how long a store without progress has for the next event of the same revision.
 	linger = 10 * time.Millisecond
@@ -47,7 +45,7 @@ type follower struct {
 
 func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
 	f := &follower{driver: d, to: to, after: after}
-	retry, futile := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}, 0
+	retry, worked := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}, time.Now()
 	var dropped []feed.Record
 	for resumed := false; ; resumed = true {
 		began, from := time.Now(), f.after
@@ -61,21 +59,21 @@ func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
 		}
 		// The end may have cut a revision short, so the next watch repeats it. If that ends at the same
 		// place, the revision was whole.
-		if len(f.held) > 0 && len(dropped) == len(f.held) && dropped[0].Revision == f.held[0].Revision {
+		if ended.error == apiwatch.ErrEnded && len(f.held) > 0 && len(dropped) == len(f.held) && dropped[0].Revision == f.held[0].Revision {
 			if err := f.flush(0); err != nil {
 				return err
 			}
 		}
 		dropped, f.held = f.held, nil
 
-		if f.after > from || time.Since(began) > futileWithin {
-			futile = 0
+		// A store that is away may come back, but one whose watches keep failing needs a new list.
+		if lasted := time.Since(began); f.after > from || lasted > d.config.Patience || lasted > futileWithin && ended.error == apiwatch.ErrEnded {
+			worked = time.Now()
 			retry.Reset()
-		} else if opened {
-			futile++
-		}
-		if futile == maxFutile {
-			return broken("its watches end at once")
+		} else if !opened {
+			worked = time.Now()
+		} else if time.Since(worked) > d.config.Patience {
+			return broken("its watches end with nothing to show: %v", ended.error)
 		}
 		if to.Broke(ended.error); !retry.Wait(ctx) {
 			return context.Cause(ctx)
@@ -95,7 +93,7 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) (opened bool, er
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	opts := storage.ListOptions{ResourceVersion: strconv.FormatInt(f.after, 10), Recursive: true, ProgressNotify: true, Predicate: storage.Everything}
-	opts.Predicate.AllowWatchBookmarks = true
+	opts.Predicate.AllowWatchBookmarks, opts.WatchWithoutPrevKV = true, f.config.NamesSuffice
 	overdue := time.AfterFunc(f.config.Timeout, cancel)
 	w, err := f.Interface.Watch(ctx, f.config.Prefix, opts)
 	if overdue.Stop(); err != nil {
@@ -154,7 +152,7 @@ func (f *follower) giveUpWaiting() error {
 func (f *follower) receive(event watch.Event) error {
 	switch event.Type {
 	case watch.Error:
-		return apierrors.FromObject(event.Object)
+		return endedError{apierrors.FromObject(event.Object)}
 	case watch.Bookmark:
 		revision, err := revisionOf("a bookmark", event.Object)
 		if f.progress.answered(); err != nil || revision < f.after || len(f.held) > 0 && revision < f.held[0].Revision {

@@ -65,16 +65,20 @@ func (st *state) why() error {
 	return st.cause
 }
 
-// Start starts the first session, and adds the cache's series to its metrics.
-func Start(config Config) *Runner {
+// NewRunner adds the cache's series to its metrics.
+func NewRunner(config Config) *Runner {
 	r := &Runner{Config: config}
 	r.state.Store(&state{cause: errFilling, since: time.Now(), superseded: make(chan struct{})})
 	config.Cache.Metrics.Cached(r.gauges)
-	logger := klog.Background().WithName("crowsnest").WithValues("resource", config.Cache.Resource.String())
+	return r
+}
+
+// Start starts the first session.
+func (r *Runner) Start() {
+	logger := klog.Background().WithName("crowsnest").WithValues("resource", r.Cache.Resource.String())
 	ctx, stop := context.WithCancelCause(klog.NewContext(context.Background(), logger))
 	r.stop = stop
 	r.wg.Go(func() { r.run(ctx) })
-	return r
 }
 
 // Stop ends the session. Its watches end cleanly, unless cause is an apiwatch.IfBookmarked.

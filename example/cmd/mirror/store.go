@@ -89,7 +89,7 @@ func (remoteStore) GetCurrentResourceVersion(context.Context) (uint64, error) {
 }
 func (remoteStore) CompactRevision() int64 { return 0 }
 
-// The cache answers these itself.
+// The cache has its own answers for these.
 
 func (remoteStore) Versioner() storage.Versioner { return storage.APIObjectVersioner{} }
 func (remoteStore) ReadinessCheck() error        { return nil }

@@ -20,8 +20,8 @@ const (
 	// silent only moves the cursor, for the ids of later events.
 	silent watch.EventType = ""
 
-	// batchBytes is how much is gathered for one write while more events are waiting.
-	batchBytes = 32 << 10
+	// writeBytes is how much is gathered for one write while more events are waiting.
+	writeBytes = 32 << 10
 	// preamble sets the browser's delay before it reconnects, in milliseconds.
 	preamble  = "retry: 1000\n\n"
 	heartbeat = ": heartbeat\n\n"
@@ -46,7 +46,7 @@ type writer struct {
 	fingerprint string
 	cursors     []cursor
 
-	batch, object bytes.Buffer
+	pending, object bytes.Buffer
 }
 
 func newWriter(out io.Writer, targets []*target) *writer {
@@ -60,22 +60,22 @@ func newWriter(out io.Writer, targets []*target) *writer {
 }
 
 // run returns nil when ctx ends.
-func (w *writer) run(ctx context.Context, events <-chan event, silence time.Duration) error {
-	w.batch.WriteString(preamble)
-	quiet := time.NewTimer(silence)
+func (w *writer) run(ctx context.Context, events <-chan event, interval time.Duration) error {
+	w.pending.WriteString(preamble)
+	quiet := time.NewTimer(interval)
 	defer quiet.Stop()
 	for {
-		if len(events) == 0 || w.batch.Len() >= batchBytes {
+		if len(events) == 0 || w.pending.Len() >= writeBytes {
 			if err := w.flush(); err != nil {
 				return err
 			}
-			quiet.Reset(silence)
+			quiet.Reset(interval)
 		}
 		select {
 		case <-ctx.Done():
 			return w.flush()
 		case <-quiet.C:
-			w.batch.WriteString(heartbeat)
+			w.pending.WriteString(heartbeat)
 		case e := <-events:
 			if err := w.add(e); err != nil {
 				klog.FromContext(ctx).Error(err, "Cannot encode an object for a stream", "resource", w.targets[e.index].info.Path)
@@ -87,7 +87,7 @@ func (w *writer) run(ctx context.Context, events <-chan event, silence time.Dura
 	}
 }
 
-// add appends the event to the batch, or changes nothing.
+// add appends the event to what is pending, or changes nothing.
 func (w *writer) add(e event) (err error) {
 	w.object.Reset()
 	switch {
@@ -103,7 +103,7 @@ func (w *writer) add(e event) (err error) {
 		return err
 	}
 	w.cursors[e.index] = e.cursor
-	b := append(w.batch.AvailableBuffer(), "id: "...)
+	b := append(w.pending.AvailableBuffer(), "id: "...)
 	b = appendID(b, w.fingerprint, w.cursors)
 	b = fmt.Appendf(b, "\ndata: {\"type\":%q,%s", e.kind, w.names[e.index])
 	switch {
@@ -112,7 +112,7 @@ func (w *writer) add(e event) (err error) {
 	case e.kind != reset:
 		b = fmt.Appendf(b, `,"resourceVersion":"%d"`, e.cursor.revision)
 	}
-	w.batch.Write(append(b, "}\n\n"...))
+	w.pending.Write(append(b, "}\n\n"...))
 	return nil
 }
 
@@ -128,10 +128,10 @@ func appendOneLine(b, encoded []byte) []byte {
 }
 
 func (w *writer) flush() error {
-	_, err := w.batch.WriteTo(w.out)
+	_, err := w.pending.WriteTo(w.out)
 	// One huge object must not leave its size behind on a stream that lasts an hour.
-	for _, buffer := range []*bytes.Buffer{&w.batch, &w.object} {
-		if buffer.Cap() > 4*batchBytes {
+	for _, buffer := range []*bytes.Buffer{&w.pending, &w.object} {
+		if buffer.Cap() > 4*writeBytes {
 			*buffer = bytes.Buffer{}
 		}
 	}

@@ -3,7 +3,7 @@
 //
 // # Bounds
 //
-// A client chooses its user agent and the resource in its URL, and a tenant can have many users. So
+// A client chooses its user agent and the resource in its URL, and one party can have many users. So
 // the table has a fixed number of places, on two levels: users, and under each user its uses, which
 // are pairs of a user agent and a resource. Whatever a user makes up competes only with that user's
 // other uses, and still adds to the user's total.

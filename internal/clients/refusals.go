@@ -15,13 +15,13 @@ const linesPerMinute = 128
 
 // RefusalLog logs a user's first refusal of each minute.
 //
-// Each minute deals the users anew to a fixed number of turns, and a turn is good for one line. A
-// user who is refused all the time thus uses up one turn, and keeps nobody out of the log for long.
+// Each minute deals the users anew to a fixed number of slots, and a slot is good for one line. A
+// user who is refused all the time thus uses up one slot, and keeps nobody out of the log for long.
 type RefusalLog struct {
 	clock clock
 	seed  maphash.Seed
-	// turns has the minute in which each was last taken.
-	turns [linesPerMinute]atomic.Int64
+	// slots has the minute in which each was last taken.
+	slots [linesPerMinute]atomic.Int64
 }
 
 // NewRefusalLog returns a log that writes to the logger of each request's context.
@@ -57,5 +57,5 @@ func (l *RefusalLog) takeTurn(user string) bool {
 		minute int64
 	}
 	minute := l.clock.minute()
-	return l.turns[maphash.Comparable(l.seed, deal{user, minute})%linesPerMinute].Swap(minute) != minute
+	return l.slots[maphash.Comparable(l.seed, deal{user, minute})%linesPerMinute].Swap(minute) != minute
 }

@@ -40,7 +40,7 @@ func (f *Feed) push(ctx context.Context, message Message) error {
 			f.Account.Add(-waiting)
 			return err
 		}
-		// Only now, so that the part does not wait for other caches to give way.
+		// Only now, so that the part does not wait for other caches to evict.
 		f.Account.Budget().Enforce()
 		if waiting -= part.bytes; len(rest) == 0 {
 			return nil

@@ -109,11 +109,11 @@ func (b *backfill) reach(ctx context.Context, revision int64) error {
 func (b *backfill) serve(waiters []backfillWaiter) []backfillWaiter {
 	floor, open := b.cache.HistoryFloor()
 	waiters = slices.DeleteFunc(waiters, func(w backfillWaiter) bool {
-		settled := w.revision >= floor || !open || b.exhausted
-		if settled {
+		over := w.revision >= floor || !open || b.exhausted
+		if over {
 			close(w.done)
 		}
-		return settled
+		return over
 	})
 	if len(waiters) > 0 {
 		b.exhausted = !b.extend(floor)

@@ -16,7 +16,7 @@ const futureSpacing = 250 * time.Millisecond
 
 // futureWatches ends the watches from a revision that the store has not reached after a while. Such a
 // client has outlived a restore, and would otherwise skip changes in silence. One read of the
-// revision settles all that are due, and most need none because the cache gets there first.
+// revision decides all that are due, and most need none because the cache gets there first.
 type futureWatches struct {
 	ctx      context.Context
 	watches  *worker.Queue[futureWatch]
@@ -39,7 +39,7 @@ type futureWatch struct {
 
 func newFutureWatches(ctx context.Context, patience time.Duration, cached func() int64, current func(context.Context) (int64, error)) *futureWatches {
 	f := &futureWatches{patience: patience, cached: cached, current: current}
-	f.ctx, f.watches = ctx, worker.NewQueue(ctx, f.settle)
+	f.ctx, f.watches = ctx, worker.NewQueue(ctx, f.decide)
 	return f
 }
 
@@ -49,7 +49,7 @@ func (f *futureWatches) check(w failer, revision int64) {
 	}
 }
 
-func (f *futureWatches) settle(watches []futureWatch) []futureWatch {
+func (f *futureWatches) decide(watches []futureWatch) []futureWatch {
 	pause.For(f.ctx, max(time.Until(watches[0].due), min(futureSpacing, f.patience)))
 	cached, now := f.cached(), time.Now()
 	watches = slices.DeleteFunc(watches, func(w futureWatch) bool {

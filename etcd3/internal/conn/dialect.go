@@ -135,7 +135,7 @@ func (s *dialectState) checkVersions(ctx context.Context, endpoints []string, st
 	for _, endpoint := range endpoints {
 		wg.Go(func() { pollStatus(ctx, endpoint, status, answers) })
 	}
-	members, settle := map[string]memberStatus{}, sync.OnceFunc(func() { close(s.versionKnown) })
+	members, announce := map[string]memberStatus{}, sync.OnceFunc(func() { close(s.versionKnown) })
 	var logged string
 	for {
 		var answer memberStatus
@@ -161,7 +161,7 @@ func (s *dialectState) checkVersions(ctx context.Context, endpoints []string, st
 			logged = verdict.Error()
 			logDistrust(ctx, verdict)
 		}
-		settle()
+		announce()
 	}
 }
 

@@ -22,34 +22,34 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
-// listForms are a query and an Accept header each. Go's client also asks for gzip.
-func listForms() (forms [][2]string) {
+// listFormats are a query and an Accept header each. Go's client also asks for gzip.
+func listFormats() (formats [][2]string) {
 	for _, mediaType := range []string{runtime.ContentTypeJSON, runtime.ContentTypeYAML, runtime.ContentTypeProtobuf} {
-		forms = append(forms, [2]string{"", mediaType})
+		formats = append(formats, [2]string{"", mediaType})
 		for _, version := range []string{"v1", "v1beta1"} {
-			forms = append(forms, [2]string{"", mediaType + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=" + version})
+			formats = append(formats, [2]string{"", mediaType + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=" + version})
 		}
 	}
-	return append(forms, [2]string{"&pretty=true", runtime.ContentTypeJSON}, [2]string{"&includeObject=Object", "application/json;as=Table;g=meta.k8s.io;v=v1"})
+	return append(formats, [2]string{"&pretty=true", runtime.ContentTypeJSON}, [2]string{"&includeObject=Object", "application/json;as=Table;g=meta.k8s.io;v=v1"})
 }
 
-// Workloads come and go beside lists in every form, and each leaves a survivor. So the budget takes back
+// Workloads come and go beside lists in every format, and each leaves a survivor. So the budget takes back
 // history and shared bytes, and bases lose their users, while lists are using them.
-func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
+func TestListsInEveryFormatWhileMemoryIsReclaimed(t *testing.T) {
 	t.Parallel()
 	const workloads, replicas, size = 16, 30, 10_000
 	s := startSystem(t, profile{historyEvents: 16, memoryBudget: 512 << 10}, roomy)
 	s.replicas[1].process.Load().stop()
 	cache, server := s.replicas[0].serveOverHTTP(t)
 
-	// A Pod has its number wherever a form has its name, and a list must have the Pods of its revision.
+	// A Pod has its number wherever a format has its name, and a list must have the Pods of its revision.
 	numbers := regexp.MustCompile(`pod-\d+-\d+\.`)
-	list := func(ctx context.Context, form [2]string) error {
+	list := func(ctx context.Context, format [2]string) error {
 		truth := s.witness.read().last()
-		url := fmt.Sprintf("%s/apis/%s/v1/pods?resourceVersionMatch=Exact&resourceVersion=%d%s", server.URL, example.GroupName, truth.number, form[0])
+		url := fmt.Sprintf("%s/apis/%s/v1/pods?resourceVersionMatch=Exact&resourceVersion=%d%s", server.URL, example.GroupName, truth.number, format[0])
 		req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 		expect.NoError(t, err)
-		req.Header.Set("Accept", form[1])
+		req.Header.Set("Accept", format[1])
 		response, err := server.Client().Do(req)
 		if err != nil {
 			return err
@@ -65,19 +65,19 @@ func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
 		}
 		for key := range truth.state.Items {
 			if !got[key] || len(got) != len(truth.state.Items) || err != nil {
-				return fmt.Errorf("%q at %d: status %d with %d Pods (%v), want %d with %s", form, truth.number, response.StatusCode, len(got), err, len(truth.state.Items), key)
+				return fmt.Errorf("%q at %d: status %d with %d Pods (%v), want %d with %s", format, truth.number, response.StatusCode, len(got), err, len(truth.state.Items), key)
 			}
 		}
-		if whole := !strings.Contains(form[1], "Partial"); whole && bytes.Count(body, []byte(strings.Repeat("_", size))) != len(got) {
-			return fmt.Errorf("%q at %d lacks the content of some Pod", form, truth.number)
+		if whole := !strings.Contains(format[1], "Partial"); whole && bytes.Count(body, []byte(strings.Repeat("_", size))) != len(got) {
+			return fmt.Errorf("%q at %d lacks the content of some Pod", format, truth.number)
 		}
 		return nil
 	}
 	var lists atomic.Int64
-	for _, form := range listForms() {
+	for _, format := range listFormats() {
 		defer testenv.Repeat(t, 200*time.Millisecond, func(ctx context.Context) error {
 			lists.Add(1)
-			return list(ctx, form)
+			return list(ctx, format)
 		})()
 	}
 
@@ -101,7 +101,7 @@ func TestListsInEveryFormWhileMemoryIsReclaimed(t *testing.T) {
 	create(workloads, 64, "")
 	// A survivor may keep its base, which is about its own size.
 	testenv.Eventually(t, func() error {
-		if held := cache.Status().Memory.Entries; held > (workloads+1)*size*3/2 || lists.Load() < int64(10*len(listForms())) {
+		if held := cache.Status().Memory.Entries; held > (workloads+1)*size*3/2 || lists.Load() < int64(10*len(listFormats())) {
 			return fmt.Errorf("after %d lists, the survivors still hold %d bytes", lists.Load(), held)
 		}
 		return nil

@@ -38,13 +38,13 @@ func (s *cached) answer(ctx context.Context, key string, r route.Read, fromCache
 	}()
 	tuning, session, m := &s.sessions.Settings, s.sessions.Current(), route.MissOutside
 	if s.holds(key) {
-		m = route.Foresee(r, s.condition(session))
+		m = route.Foresee(r, s.condition(session, r))
 	}
 	if route.Decide(r, m) == route.ToWait {
 		if session, err = s.sessions.Await(ctx, tuning.ReadyGrace); err != nil {
 			return err
 		}
-		m = route.Foresee(r, s.condition(session))
+		m = route.Foresee(r, s.condition(session, r))
 	}
 	if m == route.NoMiss {
 		if r.Verb == route.List {
@@ -85,11 +85,15 @@ func (s *cached) answer(ctx context.Context, key string, r route.Read, fromCache
 // holds is false for a key such as /pods-old, which passes for one of /pods but is outside the feed.
 func (s *cached) holds(key string) bool { return strings.HasPrefix(key, s.sessions.Cache.Prefix) }
 
-func (s *cached) condition(session *session.Session) route.Condition {
+func (s *cached) condition(session *session.Session, r route.Read) route.Condition {
 	if session == nil {
 		return route.Condition{}
 	}
-	return route.Condition{Filled: true, Progress: session.HasProgress(), Transformed: s.transformed, Revision: session.Revision(), Compacted: s.CompactRevision()}
+	c := route.Condition{Filled: true, Progress: session.HasProgress(), Transformed: s.transformed, Revision: session.Revision()}
+	if r.Consistency == route.Exact {
+		c.Compacted = s.CompactRevision()
+	}
+	return c
 }
 
 func (s *cached) countConsistentRead(r route.Read, m route.Miss, err error) {

@@ -129,7 +129,7 @@ func (s *cached) ReadinessCheck() error {
 // Stats implements storage.Interface. A backend is asked first, as only it knows the stored sizes.
 func (s *cached) Stats(ctx context.Context) (storage.Stats, error) {
 	if s.sessions.Settings.Backend != nil {
-		if stats, err := s.Source.Stats(ctx); err == nil {
+		if stats, err := s.Source.Stats(ctx); err == nil && stats.ObjectCount > 0 {
 			return stats, nil
 		}
 	}

@@ -41,7 +41,7 @@ func WithMaxWatchers(n int) Option {
 	return func(s *settings.Settings) { s.MaxWatchers = n }
 }
 
-// WithMaxFallbackScans bounds the lists and watch-lists that read etcd at once because a cache
+// WithMaxFallbackScans bounds the lists and watch-lists that read the store at once because a cache
 // lags, over all resources. Further consistent lists queue, and other reads get 429. With 0,
 // all do. Administrators and the loopback client are exempt. The default is 4.
 func WithMaxFallbackScans(n int) Option {
@@ -106,7 +106,7 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
-	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read etcd at once while a cache lags. Further ones queue, or get 429.")
+	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read the store at once while a cache lags. Further ones queue, or get 429.")
 	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. "+
 		"Set it only if you know that the rollout changes no defaulting or conversion.")
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	goruntime "runtime"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -253,6 +254,60 @@ func TestBackfilledCopiesAreCharged(t *testing.T) {
 		f.Backfill([]Change{{Key: things.Key(o), Revision: 1, Created: true, Entry: f.entry(o, 1)}}, 0, 1)
 		if got := f.held(memory.History); got < size/2 {
 			t.Errorf("history is charged %d bytes", got)
+		}
+	})
+}
+
+func TestASlowReaderGetsAFewHugeObjectsOfOneRevision(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(1<<20), 0)
+		var objects []*thing
+		for i := range 8 {
+			objects = append(objects, noisy(fmt.Sprint("ns/", i), 300<<10))
+		}
+		f.put(objects...)
+		w := f.watch(WatchRequest{After: 2})
+		f.remove(objects...)
+		for range objects {
+			time.Sleep(time.Millisecond)
+			if event := describe(<-w.ResultChan()); !strings.HasPrefix(event, "DELETED") {
+				t.Fatalf("got %s", event)
+			}
+		}
+	})
+}
+
+func TestInitialEventsFromTheStoreEndNoOtherWatch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(2<<20), 2*broadBuffer)
+		var scanned []*Entry
+		for i := range 24 {
+			scanned = append(scanned, f.entry(noisy(fmt.Sprintf("other/%02d", i), 128<<10), 1))
+		}
+		f.watch(WatchRequest{Selector: things.Selector(t, prefix+"other/", ""), After: 1, Entries: scanned})
+		for range 50 {
+			f.watch(WatchRequest{Selector: things.Selector(t, prefix+"ns/", ""), Initial: true})
+		}
+		time.Sleep(3 * maxTick)
+		if starting := f.Stats().Starting; starting != 50 {
+			t.Errorf("%d watchers are still starting", starting)
+		}
+	})
+}
+
+func TestACrowdThatHasLeftNarrowsNoChannel(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := start(t, withBudget(16<<20), 0)
+		var crowd []*Watcher
+		for range 900 {
+			crowd = append(crowd, f.watch(WatchRequest{After: 1}))
+		}
+		w := f.watch(WatchRequest{After: 1})
+		for _, other := range crowd {
+			other.Stop()
+		}
+		if f.rewrite(20, 1<<10, func() {}); len(w.ResultChan()) != 20 {
+			t.Errorf("the channel took %d events", len(w.ResultChan()))
 		}
 	})
 }

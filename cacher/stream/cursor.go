@@ -10,14 +10,14 @@ import (
 
 // cursor is how much of one resource a client has been sent. The zero value is "no whole snapshot".
 //
-// One etcd revision can change many objects, and nothing marks the last of its events. So after an
-// event the cursor counts those sent of its revision. Their order is etcd's, the same on every replica.
+// One revision can change many objects, and nothing marks the last of its events. So after an
+// event the cursor counts those sent of its revision. Their order is the store's, the same on every replica.
 type cursor struct {
 	revision int64
 	// events is 0 once the whole revision is known to have been sent.
 	events int64
 	// digest is that of the resource at the whole revision, if known is set. A revision by itself may
-	// be of another history: an etcd that was replaced, or a server that reads it differently.
+	// be of another history: a store that was replaced, or a server that reads it differently.
 	digest uint64
 	known  bool
 }

@@ -49,7 +49,7 @@ func (r *relay) sendAll(ctx context.Context) error {
 
 func (r *relay) failed(ctx context.Context, err error) {
 	switch {
-	// A revision that is too large is from before etcd was restored.
+	// A revision that is too large is from before the store was restored.
 	case apierrors.IsResourceExpired(err), apierrors.IsGone(err), storage.IsTooLargeResourceVersion(err):
 		r.stale = r.stale || r.cursor != cursor{}
 		r.cursor = cursor{}

@@ -12,7 +12,7 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
-// Resource versions for a read: whatever the cache holds, and what etcd holds now.
+// Resource versions for a read: whatever the cache holds, and what the store holds now.
 const (
 	fromCache  = "0"
 	consistent = ""
@@ -29,7 +29,7 @@ var (
 // A custom resource has a store for each version, and new ones after its definition changes.
 // Whoever first finds that there is a newer store ends the binding, and then publishes another.
 // Subscriptions report nothing that arrives after the end, and start over on the new store. Reads
-// are consistent until its cache has reached a revision that etcd had after the end.
+// are consistent until its cache has reached a revision that the store had after the end.
 type binding struct {
 	*cacher.Resource
 	// lifetime ends with errRebound.
@@ -46,7 +46,7 @@ func newBinding(r *cacher.Resource) *binding {
 
 // readVersion returns the resource version at which a read shows all that handlers have been told.
 func (b *binding) readVersion(ctx context.Context) string {
-	// What keeps reach from an answer will fail the read too, or send it to etcd.
+	// What keeps reach from an answer will fail the read too, or send it to the store.
 	if !b.caughtUp.Load() {
 		if b.reach(ctx, math.MaxInt64) != nil {
 			return consistent
@@ -56,8 +56,8 @@ func (b *binding) readVersion(ctx context.Context) string {
 	return fromCache
 }
 
-// reach lets the cache catch up with etcd. It fails unless the cache gets at least to the revision,
-// or to etcd's if that is lower, as after a restore.
+// reach lets the cache catch up with the store. It fails unless the cache gets at least to the revision,
+// or to the store's if that is lower, as after a restore.
 func (b *binding) reach(ctx context.Context, revision int64) error {
 	current, err := b.revision(ctx, consistent)
 	if err != nil {
@@ -72,7 +72,7 @@ func (b *binding) reach(ctx context.Context, revision int64) error {
 
 // revision returns the revision of a read of one arbitrary key.
 func (b *binding) revision(ctx context.Context, resourceVersion string) (int64, error) {
-	// While the cache fills, etcd would answer in its place.
+	// While the cache fills, the store would answer in its place.
 	if err := b.Storage.ReadinessCheck(); err != nil {
 		return 0, err
 	}

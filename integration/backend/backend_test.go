@@ -25,14 +25,14 @@ import (
 func TestAnInformerSyncsAndFollows(t *testing.T) {
 	withEachProgress(t, func(t *testing.T, s scene) {
 		s.backend.write() // of another resource
-		informer := testenv.NewServer(s.Store).StartInformer(t, testenv.Query{})
+		informer, lists := testenv.NewServer(s.Store).StartInformer(t, testenv.Query{}), map[bool]int64{true: 1}[s.backend.progress != answers]
 		informer.Await(t, s.backend.state())
 		for i := range 20 {
 			s.backend.put(fmt.Sprint("ns/", i%7))
 			time.Sleep(300 * time.Millisecond)
 		}
 		informer.Await(t, s.backend.state())
-		expect.Equal(t, "lists, changes and rebuilds", [...]int64{int64(informer.Lists.Load()), int64(informer.Changes.Load()), s.status().Rebuilds}, [...]int64{0, 20, 0})
+		expect.Equal(t, "lists, changes and rebuilds", [...]int64{int64(informer.Lists.Load()), int64(informer.Changes.Load()), s.status().Rebuilds}, [...]int64{lists, 20, 0})
 		expect.Contains(t, "what is reduced", s.status().Reduced, "no audit or backfill")
 		expect.Equal(t, "progress is reduced", strings.Contains(s.status().Reduced, "RequestWatchProgress"), s.backend.progress != answers)
 	})
@@ -93,18 +93,49 @@ func TestNoReadShowsPartOfARevision(t *testing.T) {
 func TestAWatchThatEndsIsResumed(t *testing.T) {
 	withEachProgress(t, func(t *testing.T, s scene) {
 		stream := s.MustWatch(t, testenv.From(11))
+		for i := range 3 {
+			s.backend.with(s.backend.endWatches)
+			stream.Expect(t, watch.Added, s.backend.put(fmt.Sprint("missed/", i)))
+		}
+		expect.Equal(t, "rebuilds", s.status().Rebuilds, 0)
+	})
+}
+
+func TestAStoreThatWasAwayIsListedAgain(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		stream, before := s.MustWatch(t, testenv.From(11)), s.backend.state()
 		s.backend.with(func() { s.backend.down = true; s.backend.endWatches() })
-		missed := s.backend.put("ns/missed")
-		time.Sleep(time.Minute)
+		time.Sleep(time.Hour)
 		expect.Equal(t, "the state", s.status().State, cacher.StateResuming)
 		expect.Contains(t, "its cause", s.status().Cause, errDown.Error())
+		expect.NoError(t, testenv.StateOf(s.MustList(t, testenv.Query{RV: "0"})).Equal(before))
 		if _, err := s.ListPods(t.Context(), testenv.Query{}); !errors.Is(err, errDown) {
 			t.Errorf("a consistent list of a store that is away: %v", err)
 		}
-		s.backend.with(func() { s.backend.down = false })
-		stream.Expect(t, watch.Added, missed)
-		expect.Equal(t, "rebuilds", s.status().Rebuilds, 0)
+		// It comes back with another history, which has passed the old revision.
+		s.backend.with(func() { s.backend.revision, s.backend.log = 3, nil })
+		s.backend.write("ns/restored")
+		s.backend.with(func() { s.backend.revision, s.backend.down = 20, false })
+		stream.ExpectError(t, http.StatusGone)
+		s.expectCached(t)
 	})
+}
+
+func TestOnlyAnswersProveProgress(t *testing.T) {
+	for name, c := range map[string]struct {
+		progress progress
+		behind   int64
+	}{"bookmarks beside a refusal": {refuses, 0}, "stale bookmarks": {ignores, 1}} {
+		run(t, name, c.progress, func(t *testing.T, s scene) {
+			for range 2 * 3 {
+				s.backend.send(bookmarkAt(testenv.RV(testenv.Revision(s.backend.put("ns/a")) - c.behind)))
+				time.Sleep(5 * time.Millisecond)
+			}
+			s.backend.put("ns/last")
+			time.Sleep(2 * time.Second)
+			expect.NoError(t, testenv.StateOf(s.MustList(t, testenv.Query{RV: "0"})).Equal(s.backend.state()))
+		})
+	}
 }
 
 func TestAStoreThatStopsAnsweringHoldsNoEventForGood(t *testing.T) {
@@ -151,7 +182,12 @@ func TestABrokenWatchRebuildsTheCache(t *testing.T) {
 				time.Sleep(10 * time.Second)
 			}
 		}, errDown.Error()},
-		"watches that end":        {func(s *memStore) { s.with(func() { s.hangUp = true; s.endWatches() }) }, "its watches end with nothing to show"},
+		"watches that end":              {func(s *memStore) { s.with(func() { s.hangUp = true; s.endWatches() }) }, "its watches end with nothing to show"},
+		"watches that cannot be opened": {func(s *memStore) { s.with(func() { s.noWatch = true; s.endWatches() }) }, errors.ErrUnsupported.Error()},
+		"watches that end within a revision": {func(s *memStore) {
+			s.write("ns/a", "ns/b")
+			s.with(func() { s.hangUp = true; s.endWatches() })
+		}, "its watches end with nothing to show"},
 		"a compaction in between": {func(s *memStore) { s.write(); s.with(func() { s.compacted = s.revision; s.endWatches() }) }, "too old"},
 		"a restore":               {func(s *memStore) { s.with(func() { s.revision, s.log = 3, nil }) }, "went back from 11 to 3"},
 	} {
@@ -160,20 +196,25 @@ func TestABrokenWatchRebuildsTheCache(t *testing.T) {
 				stream := s.MustWatch(t, testenv.From(11))
 				c.fault(s.backend)
 				expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, c.cause)
-				s.backend.with(func() { s.backend.hangUp = false })
+				s.backend.with(func() { s.backend.hangUp, s.backend.noWatch = false, false })
 				s.backend.put("ns/later")
 				s.expectCached(t)
 			})
 		})
 	}
-	run(t, "a straggler", refuses, func(t *testing.T, s scene) {
-		stream, events := s.MustWatch(t, testenv.From(11)), s.backend.write("ns/a", "ns/b")
-		s.backend.send(events[0])
-		stream.Expect(t, watch.Modified, events[0].Object.(*example.Pod))
-		s.backend.send(events[1])
-		stream.ExpectError(t, http.StatusGone)
-		s.expectCached(t)
-	})
+	for name, arrive := range map[string]func(*memStore, watch.Event){
+		"a straggler":                   func(s *memStore, e watch.Event) { s.send(e) },
+		"one behind the end of a watch": func(s *memStore, _ watch.Event) { s.with(s.endWatches) },
+	} {
+		run(t, name, refuses, func(t *testing.T, s scene) {
+			stream, events := s.MustWatch(t, testenv.From(11)), s.backend.write("ns/a", "ns/b")
+			s.backend.send(events[0])
+			stream.Expect(t, watch.Modified, events[0].Object.(*example.Pod))
+			arrive(s.backend, events[1])
+			stream.ExpectError(t, http.StatusGone)
+			s.expectCached(t)
+		})
+	}
 }
 
 func TestABrokenListFillsNoCache(t *testing.T) {

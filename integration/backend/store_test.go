@@ -53,10 +53,10 @@ type memStore struct {
 	compacted int64
 	log       []watch.Event
 	watches   []*watch.RaceFreeFakeWatcher
-	lists     int
-	// spoilList changes each page. With hangUp, watches end as they begin. With down, every call fails.
-	spoilList    func(*example.PodList)
-	hangUp, down bool
+	// spoilList changes each page. With hangUp, watches end after one event, and with noWatch
+	// they cannot be opened. With down, every call fails.
+	spoilList             func(*example.PodList)
+	hangUp, noWatch, down bool
 }
 
 var errDown = errors.New("connection refused")
@@ -137,10 +137,10 @@ func (s *memStore) GetList(_ context.Context, key string, opts storage.ListOptio
 		return errDown
 	}
 	revision, from, list := s.revision, "", out.(*example.PodList)
-	if token := opts.Predicate.Continue; token == "" {
-		s.lists++
-	} else if _, err := fmt.Sscanf(token, "%d %s", &revision, &from); err != nil {
-		return apierrors.NewResourceExpired("unknown token")
+	if token := opts.Predicate.Continue; token != "" {
+		if _, err := fmt.Sscanf(token, "%d %s", &revision, &from); err != nil {
+			return apierrors.NewResourceExpired("unknown token")
+		}
 	}
 	pods := s.podsAt(revision)
 	for _, id := range slices.Sorted(maps.Keys(pods)) {
@@ -166,12 +166,14 @@ func (s *memStore) Watch(_ context.Context, _ string, opts storage.ListOptions) 
 	switch {
 	case err != nil || s.down:
 		return nil, cmp.Or(err, errDown)
+	case s.noWatch:
+		return nil, errors.ErrUnsupported
 	case after < s.compacted:
 		return nil, apierrors.NewResourceExpired("too old")
 	}
 	w := watch.NewRaceFreeFake()
 	for _, e := range s.log {
-		if revisionOf(e) > after {
+		if revisionOf(e) > after && (!s.hangUp || len(w.ResultChan()) == 0) {
 			w.Action(e.Type, e.Object)
 		}
 	}
@@ -204,7 +206,7 @@ func (s *memStore) GetCurrentResourceVersion(context.Context) (uint64, error) {
 }
 func (s *memStore) EnableResourceSizeEstimation(storage.KeysFunc) error { return errors.ErrUnsupported }
 func (s *memStore) Stats(context.Context) (storage.Stats, error) {
-	return storage.Stats{}, errors.ErrUnsupported
+	return storage.Stats{}, nil
 }
 func (s *memStore) CompactRevision() int64 { return 0 }
 

@@ -133,8 +133,8 @@ func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
 	return extend(k.base, nil)
 }
 
-// against returns nil unless the image uses most of the base. The object keeps its base alive after all
-// siblings have gone, and must then take little more than it would decoded.
+// against returns nil unless the base and the delta together take little more than the decoded object.
+// That is what the object keeps alive once its siblings have gone.
 func (e *encoder) against(k *family, identity string) *Packed {
 	if k == nil {
 		return nil

@@ -14,7 +14,8 @@ const (
 	// maxFrames bounds the frames of one object, as clients choose the encodings. Further ones are
 	// made for each client.
 	maxFrames = 16
-	// maxBatchWeight bounds a Batch, and so what a client holds that stops reading in the middle of one.
+	// maxBatchWeight bounds a Batch, of which a client that stops reading holds the one that it is in,
+	// and the last in its channel.
 	maxBatchWeight = 1 << 20
 )
 

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"math"
+	goruntime "runtime"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -265,7 +266,7 @@ var helpers atomic.Int64
 func spread(n int, do func(i int) error) error {
 	hired := 0
 	for ; hired < n-1; hired++ {
-		if helpers.Add(1) >= int64(runtime.GOMAXPROCS(0)) {
+		if helpers.Add(1) >= int64(goruntime.GOMAXPROCS(0)) {
 			helpers.Add(-1)
 			break
 		}

@@ -20,9 +20,8 @@ const (
 	maxMessageBytes = 1 << 20
 )
 
-// push queues the message, cut into several if it is large. A backlog of changes is merged into larger
-// messages, which can be decoded in parallel. push charges them, and Next takes that away again. It takes the records out of it, so that
-// those which have been dealt with are not kept alive by those that wait.
+// push queues and charges the message, cut into several if it is large. It takes the records out of it, so
+// that those which have been dealt with are not kept alive by those that wait.
 func (f *Feed) push(ctx context.Context, message Message) error {
 	waiting := sizeOf(message.Records)
 	f.Account.Add(waiting)
@@ -74,6 +73,7 @@ func (f *Feed) pushPart(ctx context.Context, message Message) error {
 	return nil
 }
 
+// tryPush merges a backlog of changes into larger messages, which can be decoded in parallel.
 func (f *Feed) tryPush(message *Message) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -56,7 +56,7 @@ func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, er
 	return true, b.finish(items)
 }
 
-// encode is a encoded.Encoder.
+// encode is an encoded.Encoder.
 func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
 	versions := make([]string, len(objects))
 	for i, obj := range objects {

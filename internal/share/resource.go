@@ -117,7 +117,7 @@ func (r *Resource) failed(ctx context.Context, err error, redefined bool) {
 	}
 }
 
-// meter is a Resource as a encoded.Meter.
+// meter is a Resource as an encoded.Meter.
 type meter Resource
 
 func (m *meter) Encoded(objects int) { m.metrics.SharedObjects("encoded", objects) }

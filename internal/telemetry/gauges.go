@@ -52,8 +52,12 @@ func (*collector) CollectWithStability(out chan<- metrics.Metric) {
 	sums, budgets, limit := map[series]int64{}, map[*memory.Budget]bool{}, int64(0)
 	one := map[bool]int64{true: 1}
 	open.Lock()
-	defer open.Unlock()
-	for _, r := range open.resources {
+	resources := make([]Resource, len(open.resources))
+	for i, r := range open.resources {
+		resources[i] = Resource{GroupResource: r.GroupResource, budget: r.budget, gauges: r.gauges}
+	}
+	open.Unlock()
+	for _, r := range resources {
 		if !budgets[r.budget] {
 			budgets[r.budget], limit = true, limit+r.budget.Limit()
 		}

@@ -29,16 +29,19 @@ type progress struct {
 	mu                 sync.Mutex // guards the fields below
 	answers            int
 	askedAt, owedSince time.Time
-	verdict            error // why the store does not; it holds until there is proof
+	// refusal is what the last call returned. silent holds until there is proof.
+	refusal error
+	silent  bool
 }
 
 func newProgress(ctx context.Context, call func(context.Context) error) *progress {
 	p := &progress{}
 	p.requests = worker.NewQueue(ctx, func([]struct{}) []struct{} {
-		if err := call(ctx); err != nil {
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.verdict = fmt.Errorf("the store refuses RequestWatchProgress: %w", err)
+		err := call(ctx)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.refusal = err; err != nil {
+			p.answers, p.silent = 0, true
 		}
 		return nil
 	})
@@ -49,13 +52,14 @@ func newProgress(ctx context.Context, call func(context.Context) error) *progres
 func (p *progress) whyNot() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.answers >= proof {
-		return nil
+	p.silent = p.answers < proof && (p.silent || !p.owedSince.IsZero() && time.Since(p.owedSince) > answerTimeout)
+	switch {
+	case p.refusal != nil:
+		return fmt.Errorf("the store refuses RequestWatchProgress: %w", p.refusal)
+	case p.silent:
+		return errSilent
 	}
-	if p.verdict == nil && !p.owedSince.IsZero() && time.Since(p.owedSince) > answerTimeout {
-		p.verdict = errSilent
-	}
-	return p.verdict
+	return nil
 }
 
 func (p *progress) request() {
@@ -76,17 +80,17 @@ func (p *progress) ask() {
 func (p *progress) probe() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.answers < proof && p.verdict != nil && time.Since(p.askedAt) > answerTimeout {
+	if p.answers < proof && p.silent && time.Since(p.askedAt) > answerTimeout {
 		p.answers = 0
 		p.ask()
 	}
 }
 
-// answered is for each bookmark.
+// answered is for each bookmark that is not behind the events.
 func (p *progress) answered() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.answers >= proof || time.Since(p.askedAt) > answerTimeout {
+	if p.answers >= proof || p.refusal != nil || time.Since(p.askedAt) > answerTimeout {
 		return
 	}
 	if p.answers, p.owedSince = p.answers+1, (time.Time{}); p.answers < proof {
@@ -98,5 +102,5 @@ func (p *progress) answered() {
 func (p *progress) forget() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.answers, p.owedSince, p.verdict = 0, time.Time{}, nil
+	p.answers, p.owedSince, p.silent = 0, time.Time{}, false
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"fmt"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"strconv"
 	"time"
 
@@ -41,67 +42,74 @@ type follower struct {
 	after     int64
 	held      []feed.Record
 	heldSince time.Time
+	// unsure has the keys of the revision after, if only silence has closed that. A new watch repeats
+	// it, so that a straggler cannot hide behind the end of the last.
+	unsure sets.Set[string]
 }
 
 func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
 	f := &follower{driver: d, to: to, after: after}
 	retry, worked := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}, time.Now()
-	var dropped []feed.Record
 	for resumed := false; ; resumed = true {
 		began, from := time.Now(), f.after
-		opened, err := f.watchOnce(ctx, resumed)
-		if apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
-			return fmt.Errorf("%w: %w", feed.ErrCompacted, err)
-		}
+		err := f.watchOnce(ctx, resumed)
+		f.held = nil // The end may have cut that revision short, so the next watch repeats it.
 		ended, ok := err.(endedError)
-		if !ok || ctx.Err() != nil {
+		switch lasted := time.Since(began); {
+		case apierrors.IsResourceExpired(err) || apierrors.IsGone(err):
+			return fmt.Errorf("%w: %w", feed.ErrCompacted, err)
+		case !ok || ctx.Err() != nil:
 			return err
-		}
-		// The end may have cut a revision short, so the next watch repeats it. If that ends at the same
-		// place, the revision was whole.
-		if ended.error == apiwatch.ErrEnded && len(f.held) > 0 && len(dropped) == len(f.held) && dropped[0].Revision == f.held[0].Revision {
-			if err := f.flush(0); err != nil {
-				return err
-			}
-		}
-		dropped, f.held = f.held, nil
-
-		// A store that is away may come back, but one whose watches keep failing needs a new list.
-		if lasted := time.Since(began); f.after > from || lasted > d.config.Patience || lasted > futileWithin && ended.error == apiwatch.ErrEnded {
+		case f.after > from || lasted > d.config.Patience || lasted > futileWithin && ended.error == apiwatch.ErrEnded:
 			worked = time.Now()
 			retry.Reset()
-		} else if !opened {
-			worked = time.Now()
-		} else if time.Since(worked) > d.config.Patience {
+		case time.Since(worked) > d.config.Patience:
 			return broken("its watches end with nothing to show: %v", ended.error)
 		}
-		if to.Broke(ended.error); !retry.Wait(ctx) {
-			return context.Cause(ctx)
+		to.Broke(ended.error)
+		if err := f.awaitStore(ctx, &retry); err != nil {
+			return err
 		}
 	}
 }
 
+// awaitStore returns nil if the watch can be resumed. A store that was restored would take our revision
+// for a future one, or for one of its new history. Its revision shows that only until it has passed ours,
+// and there is no audit. So one that has been away is listed again, once it is back.
+func (f *follower) awaitStore(ctx context.Context, retry *pause.Backoff) error {
+	var outage error
+	for retry.Wait(ctx) {
+		_, err := f.to.Current(ctx)
+		if err == nil && outage != nil {
+			return fmt.Errorf("the store was away, and may have been restored: %w", outage)
+		} else if err == nil {
+			return nil
+		}
+		outage = err
+		f.to.Broke(err)
+	}
+	return context.Cause(ctx)
+}
+
 func (e endedError) Unwrap() error { return e.error }
 
-func (f *follower) watchOnce(ctx context.Context, resumed bool) (opened bool, err error) {
-	if resumed {
-		// A store that was restored would take our revision for a future one, and wait for it in silence.
-		if _, err := f.to.Current(ctx); err != nil {
-			return false, endedError{err}
-		}
+func (f *follower) watchOnce(ctx context.Context, resumed bool) error {
+	from := f.after
+	if f.unsure != nil {
+		from--
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	opts := storage.ListOptions{ResourceVersion: strconv.FormatInt(f.after, 10), Recursive: true, ProgressNotify: true, Predicate: storage.Everything}
+	opts := storage.ListOptions{ResourceVersion: strconv.FormatInt(from, 10), Recursive: true, ProgressNotify: true, Predicate: storage.Everything}
 	opts.Predicate.AllowWatchBookmarks, opts.WatchWithoutPrevKV = true, f.config.NamesSuffice
 	overdue := time.AfterFunc(f.config.Timeout, cancel)
 	w, err := f.Interface.Watch(ctx, f.config.Prefix, opts)
 	if overdue.Stop(); err != nil {
-		return false, endedError{err}
+		return endedError{err}
 	}
 	defer w.Stop()
 	if err := f.to.Opened(resumed); err != nil {
-		return true, err
+		return err
 	}
 	f.progress.requests.Add(struct{}{}) // A store that refuses does so now.
 
@@ -111,7 +119,7 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) (opened bool, er
 		select {
 		case event, open := <-w.ResultChan():
 			if !open {
-				return true, endedError{apiwatch.ErrEnded}
+				return endedError{apiwatch.ErrEnded}
 			}
 			err = f.receive(event)
 		case <-look.C:
@@ -119,13 +127,13 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) (opened bool, er
 				err = f.giveUpWaiting()
 			}
 		case <-ctx.Done():
-			return true, endedError{context.Cause(ctx)}
+			return endedError{context.Cause(ctx)}
 		}
 		if look.Stop(); len(f.held) > 0 && len(w.ResultChan()) == 0 {
 			look.Reset(f.requestClose())
 		}
 	}
-	return true, err
+	return err
 }
 
 // requestClose asks for the bookmark that closes the held revision, and returns when to look again.
@@ -141,6 +149,11 @@ func (f *follower) requestClose() time.Duration {
 func (f *follower) giveUpWaiting() error {
 	switch waited := time.Since(f.heldSince); {
 	case f.WhyNoProgress() != nil && waited >= linger:
+		keys := sets.New[string]()
+		for _, r := range f.held {
+			keys.Insert(r.Key)
+		}
+		defer func() { f.unsure = keys }()
 		return f.flush(0)
 	case waited > maxSilence:
 		f.progress.forget()
@@ -155,9 +168,10 @@ func (f *follower) receive(event watch.Event) error {
 		return endedError{apierrors.FromObject(event.Object)}
 	case watch.Bookmark:
 		revision, err := revisionOf("a bookmark", event.Object)
-		if f.progress.answered(); err != nil || revision < f.after || len(f.held) > 0 && revision < f.held[0].Revision {
+		if err != nil || revision < f.after || len(f.held) > 0 && revision < f.held[0].Revision {
 			return err
 		}
+		f.progress.answered()
 		return f.flush(revision)
 	case watch.Added, watch.Modified, watch.Deleted:
 	default:
@@ -165,6 +179,9 @@ func (f *follower) receive(event watch.Event) error {
 	}
 
 	r, err := f.record(event.Object, event.Type == watch.Deleted)
+	if err == nil && r.Revision == f.after && f.unsure.Has(r.Key) {
+		return nil
+	}
 	if err == nil && len(f.held) > 0 && r.Revision != f.held[0].Revision {
 		if r.Revision > f.held[0].Revision {
 			err = f.flush(0)
@@ -186,6 +203,6 @@ func (f *follower) flush(upTo int64) error {
 	if len(records) > 0 {
 		upTo = max(upTo, records[0].Revision)
 	}
-	f.after, f.held = upTo, nil
+	f.after, f.held, f.unsure = upTo, nil, nil
 	return f.to.Changes(records, upTo)
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/route"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
@@ -103,6 +104,11 @@ func (s *Session) vouch(ctx context.Context, revision int64, digest uint64) erro
 // ScanInitial is PrepareWatch for initial events that come from the store. The changes after them still
 // come from the cache, when it gets there, so that no client keeps a watch open on the store.
 func (s *Session) ScanInitial(ctx context.Context, r route.Read, request *watchcache.WatchRequest) (err error) {
+	// Every informer would cost the store a scan. On a 500, as from stock, it lists at "0" and then watches.
+	// A stream, which alone asks for digests, promises a current snapshot.
+	if request.EndBookmark && !s.HasProgress() && apiwatch.DigestsFrom(ctx) == nil {
+		return apierrors.NewInternalError(fmt.Errorf("a current watch-list needs the storage feature %s, which %s lacks", storage.RequestWatchProgress, s.feed.Store))
+	}
 	if r.Revision > 0 {
 		if current, err := s.fresh.current(ctx); err != nil {
 			return err

@@ -6,9 +6,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/crowsnest/crowsnest/cacher/internal/status"
-	"github.com/crowsnest/crowsnest/internal/memory"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // maxStatusKeys bounds the unreadable keys that the status view names.
@@ -22,7 +21,7 @@ var reducedModes = []struct {
 	label, effect string
 	cause         func(*Session) error
 }{
-	{"no_progress", "consistent reads go to the store, and there is no backfill", func(s *Session) error { return s.feed.WhyNoProgress() }},
+	{"no_progress", "consistent reads go to the store, informers list and then watch, and there is no backfill", func(s *Session) error { return s.feed.WhyNoProgress() }},
 	{"no_compaction", NoCompaction, func(s *Session) error { return s.config.Source.WhyNoCompaction() }},
 	{"unpacked", "objects take about as much memory as in the stock cacher", func(s *Session) error { return s.Cache.WhyUnpacked() }},
 	{"no_audit", "there is no audit or backfill", func(s *Session) error {
@@ -36,29 +35,44 @@ var reducedModes = []struct {
 // NoCompaction is the effect of feed.Source.WhyNoCompaction.
 const NoCompaction = "this server cannot take part in the compaction of etcd"
 
-// Status describes the cache, and returns its memory.
-func (r *Runner) Status() (status.ResourceStatus, memory.Usage) {
+// State says how well a cache follows its store.
+type State int
+
+const (
+	Filling State = iota
+	Rebuilding
+	Ready
+	Resuming
+	Lagging
+)
+
+// Status describes a resource's cache at one moment.
+type Status struct {
+	watchcache.Stats
+	State State
+	// Cause is why the state is not Ready. Reduced says what the cache has to do without, and why.
+	Cause, Reduced string
+	Rebuilds       int64
+	UnreadableKeys []string
+}
+
+// Status returns the present one.
+func (r *Runner) Status() Status {
 	st := r.state.Load()
 	s := st.session
-	if s == nil {
-		state := status.StateRebuilding
-		if st.sessions == 0 {
-			state = status.StateFilling
-		}
-		return status.ResourceStatus{State: state, Cause: st.why().Error(), Rebuilds: st.sessions}, memory.Usage{}
+	switch {
+	case st.sessions == 0:
+		return Status{State: Filling, Cause: st.why().Error()}
+	case s == nil:
+		return Status{State: Rebuilding, Cause: st.why().Error(), Rebuilds: st.sessions}
 	}
-	stats := s.Cache.Stats()
-	described := status.ResourceStatus{
-		Rebuilds: st.sessions - 1, Revision: stats.Revision, HistoryFloor: stats.HistoryFloor, HistoryEvents: stats.HistoryEvents,
-		Objects: stats.Entries, Unreadable: stats.Unreadable, Indexes: stats.Indexes,
-		Watchers: stats.Starting + stats.Live + stats.Lagging, LaggingWatchers: stats.Lagging, Memory: status.MemoryOf(stats.Memory, 0),
-	}
+	status := Status{Stats: s.Cache.Stats(), Rebuilds: st.sessions - 1}
 	for _, e := range unreadable(s.Cache, "", maxStatusKeys) {
-		described.UnreadableKeys = append(described.UnreadableKeys, e.Key())
+		status.UnreadableKeys = append(status.UnreadableKeys, e.Key())
 	}
 	var cause error
-	if described.State, cause = s.state(); cause != nil {
-		described.Cause = cause.Error()
+	if status.State, cause = s.state(); cause != nil {
+		status.Cause = cause.Error()
 	}
 	var reduced []string
 	for _, mode := range reducedModes {
@@ -66,22 +80,22 @@ func (r *Runner) Status() (status.ResourceStatus, memory.Usage) {
 			reduced = append(reduced, mode.effect+": "+cause.Error())
 		}
 	}
-	described.Reduced = strings.Join(reduced, "; ")
-	return described, stats.Memory
+	status.Reduced = strings.Join(reduced, "; ")
+	return status
 }
 
-// state says how well a filled cache follows its store, and unless that is StateReady, why.
-func (s *Session) state() (status.State, error) {
+// state also says why it is not Ready.
+func (s *Session) state() (State, error) {
 	if err := s.feed.Outage(); err != nil {
-		return status.StateResuming, fmt.Errorf("it has no stream from %s: %w", s.feed.Store, err)
+		return Resuming, fmt.Errorf("it has no stream from %s: %w", s.feed.Store, err)
 	}
 	if !s.feed.Intact() {
-		return status.StateResuming, errUnconfirmed
+		return Resuming, errUnconfirmed
 	}
 	if err := cmp.Or(s.decoder.stuck(), s.fresh.doubt()); err != nil {
-		return status.StateLagging, err
+		return Lagging, err
 	}
-	return status.StateReady, nil
+	return Ready, nil
 }
 
 func (r *Runner) gauges() telemetry.Gauges {

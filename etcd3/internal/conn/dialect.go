@@ -118,7 +118,7 @@ func (s *dialectState) noteConfirmation(ctx context.Context, header *etcdserverp
 }
 
 func logDistrust(ctx context.Context, cause error) {
-	klog.FromContext(ctx).Info("etcd's progress notifications cannot be trusted, so consistent reads go to etcd", "cause", cause)
+	klog.FromContext(ctx).Info("etcd's progress notifications cannot be trusted, so consistent reads go to etcd and informers list and then watch", "cause", cause)
 }
 
 // memberStatus is one member's answer, or why there was none.

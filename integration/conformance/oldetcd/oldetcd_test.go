@@ -57,14 +57,14 @@ func TestUnsafeProgressIsNotTrusted(t *testing.T) {
 		}
 	})
 
-	t.Run("informers sync by a watch-list from etcd", func(t *testing.T) {
+	t.Run("informers fall back to list and watch", func(t *testing.T) {
 		etcd.WriteElsewhere(1)
 		informer := testenv.NewServer(store).StartInformer(t, testenv.Query{})
 		informer.Await(t, etcd.State(pods, 0))
 		store.MustUpdate(t, "ns/pod-00001", testenv.Touch)
 		informer.Await(t, etcd.State(pods, 0))
-		if lists, changes := informer.Lists.Load(), informer.Changes.Load(); lists != 0 || changes != 1 {
-			t.Errorf("the informer made %d lists and saw %d changes, want 0 and 1", lists, changes)
+		if lists, changes := informer.Lists.Load(), informer.Changes.Load(); lists != 1 || changes != 1 {
+			t.Errorf("the informer made %d lists and saw %d changes, want 1 of each", lists, changes)
 		}
 	})
 

@@ -113,7 +113,7 @@ func (w *Watcher) sendInitial(ctx context.Context, objects iter.Seq[encoded.Obje
 	store := w.dispatcher.Encoded
 	if sender != nil {
 		// Each of its events stands for many entries, and so is oversized.
-		return sender(ctx, store.Stages(objects, w.selector.Weight > 0), func(event watch.Event) error { return w.send(ctx, event, w.out.limit+1) })
+		return sender(ctx, store.Stages(objects, w.selector.Weight > 0), func(event watch.Event) error { return w.send(ctx, event, maxOutboxBytes+1) })
 	}
 	for batch := range store.Batches(objects) {
 		for i, o := range batch.Objects {
@@ -265,6 +265,8 @@ func (w *Watcher) sendLast(err error) {
 	d := w.dispatcher
 	if err == error(errTooSlow) {
 		d.Metrics.Terminated.Inc()
+	}
+	if apierrors.IsResourceExpired(err) {
 		w.out.takeBack()
 	}
 	// A client that has left needs no error.

@@ -75,6 +75,8 @@ type Dispatcher struct {
 	position  atomic.Int64
 	retention *retention
 	places    *quota.Quota
+	// outboxShare is apart, because outboxes point to it.
+	outboxShare *atomic.Int64
 
 	mu        sync.Mutex // guards the fields below, and the watchers' states
 	revision  int64      // live watchers have had everything up to here
@@ -91,12 +93,13 @@ type Dispatcher struct {
 // New returns a dispatcher without watchers.
 func New(config Config) *Dispatcher {
 	d := &Dispatcher{
-		Config:    config,
-		index:     newWatcherIndex(config.Prefix, config.Declared),
-		places:    quota.New(config.MaxWatchers, config.Metrics.String(), "watchers"),
-		behind:    map[*Watcher]struct{}{},
-		bookmarks: bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
-		delay:     bookmark.NewDelay(config.BookmarkDelay),
+		Config:      config,
+		outboxShare: new(atomic.Int64),
+		index:       newWatcherIndex(config.Prefix, config.Declared),
+		places:      quota.New(config.MaxWatchers, config.Metrics.String(), "watchers"),
+		behind:      map[*Watcher]struct{}{},
+		bookmarks:   bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
+		delay:       bookmark.NewDelay(config.BookmarkDelay),
 	}
 	d.retention = newRetention(d)
 	return d

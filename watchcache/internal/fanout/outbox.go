@@ -2,6 +2,7 @@ package fanout
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/watch"
@@ -11,15 +12,15 @@ import (
 
 const (
 	// maxOutboxBytes is the most that a channel's events may keep alive. A channel gets at most
-	// 1/outboxShare of the budget, and the n-th of a cache 1/(n*allOutboxesShare).
+	// 1/minOutboxes of the budget, and all of a cache's together 1/allOutboxesShare.
 	maxOutboxBytes   = 256 << 10
-	outboxShare      = 256
+	minOutboxes      = 256
 	allOutboxesShare = 16
 )
 
-// outboxLimit is for the n-th of a cache's open watches.
-func outboxLimit(budget int64, n int) int64 {
-	return min(maxOutboxBytes, budget/max(outboxShare, allOutboxesShare*int64(n)))
+// shareOutboxBytes follows each change in the number of watchers.
+func (d *Dispatcher) shareOutboxBytes() {
+	d.outboxShare.Store(min(maxOutboxBytes, d.Tracker.Limit()/max(minOutboxes, allOutboxesShare*int64(d.places.Taken()))))
 }
 
 // outbox is a watcher's channel, with a bound on the bytes that its events keep alive. Those lie outside
@@ -30,19 +31,19 @@ func outboxLimit(budget int64, n int) int64 {
 // like one that lags, and if history passes that, the event is taken back. No gap can come of this.
 type outbox struct {
 	events chan watch.Event
-	limit  int64
+	share  *atomic.Int64 // the limit for a channel that is empty now
 	// emptied is a hint from the objects of the events, since a channel does not tell when it is read.
 	emptied worker.Signal
 
 	// These belong to the sender, and count from when the channel was last seen empty.
-	bytes, heaviest int64
+	limit, bytes, heaviest int64
 }
 
 // held returns an upper bound on the bytes in the channel.
 func (o *outbox) held() int64 {
 	queued := int64(len(o.events))
 	if queued == 0 {
-		o.heaviest = 0
+		o.limit, o.heaviest = o.share.Load(), 0
 	}
 	o.bytes = min(o.bytes, queued*o.heaviest)
 	return o.bytes

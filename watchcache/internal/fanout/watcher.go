@@ -18,7 +18,6 @@ import (
 	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/worker"
 	"github.com/crowsnest/crowsnest/watchcache/internal/entry"
-	"github.com/crowsnest/crowsnest/watchcache/internal/history"
 	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
 	"github.com/crowsnest/crowsnest/watchcache/internal/snapshot"
 )
@@ -27,7 +26,7 @@ import (
 // Selective watchers get a smaller one because there can be so many more of them.
 const (
 	broadBuffer  = 128
-	narrowBuffer = history.BulkEvents
+	narrowBuffer = 16
 )
 
 // maxWatchWeight bounds what one watcher spends on an event.
@@ -131,7 +130,7 @@ func (d *Dispatcher) Watch(ctx context.Context, request Request) (*Watcher, erro
 	}
 	w := &Watcher{
 		dispatcher: d, selector: sel, client: quota.ClientOf(ctx), after: request.After, revisionEnd: math.MinInt64,
-		out:        &outbox{events: make(chan watch.Event, buffer), emptied: worker.NewSignal()},
+		out:        &outbox{events: make(chan watch.Event, buffer), emptied: worker.NewSignal(), share: d.outboxShare},
 		bookmarked: request.Bookmarks, selective: sel.Weight > 0 || sel.Start != d.Prefix,
 	}
 	w.ctx, w.cancel = context.WithCancel(ctx)
@@ -196,7 +195,8 @@ func (d *Dispatcher) admit(w *Watcher, request *Request, identity string, ownByt
 	}
 
 	d.index.add(w, identity)
-	w.notifier, w.openedAt, w.out.limit = w.group.notifier, s.Position(), outboxLimit(d.Tracker.Limit(), d.places.Taken())
+	w.notifier, w.openedAt = w.group.notifier, s.Position()
+	d.shareOutboxBytes()
 	d.counts[starting]++
 	if w.selector.Sharded() {
 		stock.RecordShardedWatchStarted(d.Metrics.GroupResource)
@@ -207,7 +207,7 @@ func (d *Dispatcher) admit(w *Watcher, request *Request, identity string, ownByt
 		d.bookmarks.Add(w, now, deadline)
 		nextBookmark = d.bookmarks.Next(now)
 	}
-	if initial != nil {
+	if initial != nil && (!w.selective || ownBytes > 0) {
 		held := s
 		if w.selective {
 			held = nil // It takes its entries out of the snapshot.
@@ -258,6 +258,7 @@ func (d *Dispatcher) end(w *Watcher, cause error) {
 // release closes the channel of a watcher that has ended, and gives up its place.
 func (d *Dispatcher) release(w *Watcher) {
 	d.places.Return(w.client)
+	d.shareOutboxBytes()
 	close(w.out.events)
 	w.cancel()
 }

@@ -19,9 +19,7 @@ import (
 const (
 	// MaxPin is how much longer than the window history waits for a watcher that is starting.
 	MaxPin = 10 * time.Minute
-	// BulkEvents is the length beyond which a revision does not fit every watcher's channel. One that
-	// does not fit the budget either stays until nobody has read it for bulkPause, or for maxBulkStay.
-	BulkEvents  = 16
+	// A bulk revision that does not fit stays until nobody has read it for bulkPause, or for maxBulkStay.
 	bulkPause   = 2 * time.Second
 	maxBulkStay = time.Minute
 )
@@ -49,9 +47,9 @@ type History struct {
 	bulk    bulkRevision
 }
 
-// bulkRevision is the largest revision in history that has more events than a channel takes.
+// bulkRevision is the largest revision in history that has several events.
 //
-// Even the promptest watcher gets such a one from history, and it may be larger than all that
+// Even the promptest watcher may need history for such a one, and it may be larger than all that
 // history may hold. Its entries were live objects a moment ago, so they may stay a moment longer.
 type bulkRevision struct{ start, end, bytes int64 }
 
@@ -107,7 +105,7 @@ func (h *History) Append(events []*Event) int64 {
 		for _, ev := range revision {
 			h.events.Push(ev)
 		}
-		if len(revision) > BulkEvents && (bytes >= h.bulk.bytes || h.bulk.start < h.events.Start()) {
+		if len(revision) > 1 && (bytes >= h.bulk.bytes || h.bulk.start < h.events.Start()) {
 			h.bulk = bulkRevision{start: start, end: h.events.End(), bytes: bytes}
 		}
 		h.account.Add(bytes)

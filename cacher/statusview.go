@@ -1,4 +1,4 @@
-package status
+package cacher
 
 import (
 	"bytes"
@@ -17,8 +17,13 @@ import (
 	"github.com/crowsnest/crowsnest/internal/clients"
 )
 
-// Handler serves what current returns, as JSON or as tables for a terminal.
-func Handler(current func() Status) http.Handler {
+// StatusPath is where to mount StatusHandler. On the server's NonGoRestfulMux it lies behind the
+// server's own authentication and authorization, as a non-resource URL.
+const StatusPath = "/debug/crowsnest"
+
+// StatusHandler serves Status as JSON. It serves tables for a terminal to a request that has the query
+// format=text, or names text/plain first in its Accept header. It does no authorization of its own; see StatusPath.
+func (c *Cacher) StatusHandler() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		header := w.Header()
 		if req.Method != http.MethodGet && req.Method != http.MethodHead {
@@ -32,13 +37,13 @@ func Handler(current func() Status) http.Handler {
 		// A write fails only if the client has left.
 		if wantsText(req) {
 			header.Set("Content-Type", "text/plain; charset=utf-8")
-			_, _ = w.Write(statusText(current()))
+			_, _ = w.Write(statusText(c.Status()))
 			return
 		}
 		header.Set("Content-Type", "application/json")
 		encoder := json.NewEncoder(w)
 		encoder.SetIndent("", "  ")
-		_ = encoder.Encode(current())
+		_ = encoder.Encode(c.Status())
 	})
 }
 

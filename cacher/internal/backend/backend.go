@@ -64,7 +64,7 @@ func New(config Config) *Source {
 	s.progress = newProgress(ctx, func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, config.Timeout)
 		defer cancel()
-		return config.Store.RequestWatchProgress(ctx)
+		return config.Store.RequestWatchProgress(ctx) //nolint:staticcheck // There is no other way to ask, and stock calls it too.
 	})
 	s.wg.Go(func() { s.scheduler.Run(ctx) })
 	return s

@@ -53,7 +53,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
 		c.server.requestTimeout.Store(int64(config.RequestTimeout))
 		if c.settings.SharedBytes {
-			api = share.Filter(api, &strays{resources: c.all})
+			api = share.Filter(api, &unwrapped{resources: c.all})
 		}
 		return buildChain(c.withStatus(c.server.clients.Filter(api)), config)
 	}
@@ -111,21 +111,21 @@ func (s *server) checkFiltered(ctx context.Context) {
 	}
 }
 
-// strays is a share.Observer. It tells the log of each resource that a server has left on other storage,
+// unwrapped is a share.Observer. It tells the log of each resource that a server has left on other storage,
 // which is correct, but slower than its owner expects.
-type strays struct {
+type unwrapped struct {
 	resources func() []*Resource
 	told      sync.Map // its keys are of type schema.GroupResource
 }
 
 // Knows implements share.Observer. It disregards the groups of stores, since two groups may have one.
-func (s *strays) Knows(info *request.RequestInfo) bool {
+func (s *unwrapped) Knows(info *request.RequestInfo) bool {
 	_, told := s.told.Load(schema.GroupResource{Group: info.APIGroup, Resource: info.Resource})
 	return told || slices.ContainsFunc(s.resources(), func(r *Resource) bool { return r.name.Resource == info.Resource })
 }
 
 // Listed implements share.Observer.
-func (s *strays) Listed(info *request.RequestInfo) {
+func (s *unwrapped) Listed(info *request.RequestInfo) {
 	name := schema.GroupResource{Group: info.APIGroup, Resource: info.Resource}
 	if _, told := s.told.LoadOrStore(name, struct{}{}); !told {
 		klog.Background().WithName("crowsnest").Info("A resource is not on Crowsnest: if it is stored in etcd, pass its RESTOptionsGetter to Cacher.Wrap", "resource", name.String())

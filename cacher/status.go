@@ -130,17 +130,13 @@ func heaviestClients(table *clients.Table) []ClientStatus {
 	const maxUsers, maxUses = 20, 5
 	heaviest := []ClientStatus{}
 	for _, user := range table.Heaviest(maxUsers, maxUses) {
-		client := ClientStatus{User: user.Name, ClientLoad: loadOf(user.Counts), Uses: []ClientUse{}}
+		client := ClientStatus{User: user.Name, ClientLoad: ClientLoad(user.Counts), Uses: []ClientUse{}}
 		for _, use := range user.Uses {
-			client.Uses = append(client.Uses, ClientUse{UserAgent: use.Agent, Resource: use.Resource, ClientLoad: loadOf(use.Counts)})
+			client.Uses = append(client.Uses, ClientUse{UserAgent: use.Agent, Resource: use.Resource, ClientLoad: ClientLoad(use.Counts)})
 		}
 		heaviest = append(heaviest, client)
 	}
 	return heaviest
-}
-
-func loadOf(c clients.Counts) ClientLoad {
-	return ClientLoad{Lists: c.Lists, Bytes: c.Bytes, Watches: c.Watches, Refusals: c.Refusals}
 }
 
 // Status returns the state of every resource, ordered by group, name and version, and the heaviest clients.

@@ -12,8 +12,8 @@ import (
 // maxRest is the time between two rounds of maintenance in a quiet cache that holds something which ages.
 const maxRest = 5 * time.Second
 
-// outlook is what a round of maintenance leaves for later ones.
-type outlook struct {
+// pendingWork is what a round of maintenance leaves for later ones.
+type pendingWork struct {
 	// behind is set if some watcher needs history, or had no room for its bookmark.
 	behind bool
 	// aging is set if the cache holds history, encoded bytes, kept snapshots or indexes that may be dropped.
@@ -23,7 +23,7 @@ type outlook struct {
 }
 
 // pause returns the time until the next round if nothing happens, or zero if none is needed.
-func (o outlook) pause(tick, rest time.Duration) time.Duration {
+func (o pendingWork) pause(tick, rest time.Duration) time.Duration {
 	if o.behind {
 		return tick
 	}
@@ -38,7 +38,7 @@ func (o outlook) pause(tick, rest time.Duration) time.Duration {
 }
 
 // maintain is the cache's one lasting goroutine. It sends bookmarks and drops what has
-// aged: within a tick of any activity, and otherwise only when the outlook says so.
+// aged: within a tick of any activity, and otherwise only for pending work.
 // An idle cache never wakes it.
 func (c *Cache) maintain() {
 	tick := c.config.Tick()
@@ -70,7 +70,7 @@ func (c *Cache) maintain() {
 	}
 }
 
-func (c *Cache) round(now time.Time) (next outlook) {
+func (c *Cache) round(now time.Time) (next pendingWork) {
 	due, overdue := c.dispatcher.SendBookmarks(now)
 	if !due.IsZero() {
 		next.untilBookmark = due.Sub(now)

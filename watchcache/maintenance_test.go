@@ -13,16 +13,16 @@ import (
 func TestThePauseBetweenRoundsOfMaintenance(t *testing.T) {
 	const tick, rest = time.Second, 5 * time.Second
 	for name, c := range map[string]struct {
-		outlook
+		pendingWork
 		want time.Duration
 	}{
-		"idle":                       {outlook{}, 0},
-		"a watcher is behind":        {outlook{behind: true, untilBookmark: time.Minute}, tick},
-		"something ages":             {outlook{aging: true}, rest},
-		"a distant bookmark":         {outlook{untilBookmark: time.Minute}, 58 * time.Second},
-		"a near bookmark":            {outlook{untilBookmark: time.Second / 2}, tick},
-		"aging before the bookmark":  {outlook{aging: true, untilBookmark: time.Minute}, rest},
-		"the bookmark before a rest": {outlook{aging: true, untilBookmark: 4 * time.Second}, 2 * time.Second},
+		"idle":                       {pendingWork{}, 0},
+		"a watcher is behind":        {pendingWork{behind: true, untilBookmark: time.Minute}, tick},
+		"something ages":             {pendingWork{aging: true}, rest},
+		"a distant bookmark":         {pendingWork{untilBookmark: time.Minute}, 58 * time.Second},
+		"a near bookmark":            {pendingWork{untilBookmark: time.Second / 2}, tick},
+		"aging before the bookmark":  {pendingWork{aging: true, untilBookmark: time.Minute}, rest},
+		"the bookmark before a rest": {pendingWork{aging: true, untilBookmark: 4 * time.Second}, 2 * time.Second},
 	} {
 		if got := c.pause(tick, rest); got != c.want {
 			t.Errorf("%s: %v, want %v", name, got, c.want)

@@ -6,7 +6,8 @@ import (
 
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/endpoints/responsewriter"
-	"k8s.io/apiserver/pkg/server/routine"
+
+	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
 type visitKey struct{}
@@ -26,7 +27,7 @@ func (t *Table) Filter(next http.Handler) http.Handler {
 		}
 		v := t.begin(name, key{req.UserAgent(), info.APIGroup, info.Resource}, startOf(req, info))
 		if v.watches > 0 {
-			defer endWatch(ctx, v)
+			defer upstream.AfterWatch(ctx, func(bool) { v.end() })
 		}
 		next.ServeHTTP(responsewriter.WrapForHTTP1Or2(&countingWriter{w, v}), req.WithContext(context.WithValue(ctx, visitKey{}, v)))
 	})
@@ -41,21 +42,6 @@ func startOf(req *http.Request, info *request.RequestInfo) Counts {
 		return Counts{Lists: 1, Watches: 1}
 	}
 	return Counts{Watches: 1}
-}
-
-// endWatch runs when the handler has returned. With the feature APIServingWithRoutine, that has
-// only prepared the watch, and left a task to serve it.
-func endWatch(ctx context.Context, v *visit) {
-	task := routine.TaskFrom(ctx)
-	if task == nil || task.Func == nil {
-		v.end()
-		return
-	}
-	serve := task.Func
-	task.Func = func() {
-		defer v.end()
-		serve()
-	}
 }
 
 type countingWriter struct {

@@ -11,7 +11,7 @@ const (
 
 // Counts is what a client did in the last minutes, and the watches that it has open now.
 type Counts struct {
-	Lists, Bytes, Refusals, Watches int64
+	Lists, Bytes, Watches, Refusals int64
 }
 
 // load orders a report.

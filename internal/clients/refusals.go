@@ -41,7 +41,7 @@ func (l *RefusalLog) Note(ctx context.Context, resource string, refusal error) {
 	if named {
 		name = cut(user.GetName())
 	}
-	if !l.takeTurn(name) {
+	if !l.takeSlot(name) {
 		return
 	}
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", resource, "user", Printable(name))
@@ -51,7 +51,7 @@ func (l *RefusalLog) Note(ctx context.Context, resource string, refusal error) {
 	logger.Info("Refused a request with 429; the user's other refusals of this minute are not logged", "cause", Printable(refusal.Error()))
 }
 
-func (l *RefusalLog) takeTurn(user string) bool {
+func (l *RefusalLog) takeSlot(user string) bool {
 	type deal struct {
 		user   string
 		minute int64

@@ -4,7 +4,7 @@
 // Bytes are kept in chunks (chunk.go), each of a few objects in one format. There are three ways to ask:
 //
 //	Store.WriteFrame  one watch event, whose frame is a chunk of one
-//	Batch             the frames of some initial events, one at a time, from a compressed chunk
+//	FrameSet          the frames of some initial events, one at a time, from a compressed chunk
 //	Sender            a whole list or watch-list, one Stage at a time
 //
 // A Sender first makes what a stage lacks, and then writes it. So nobody waits for another's socket,

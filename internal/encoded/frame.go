@@ -14,9 +14,9 @@ const (
 	// maxFrames bounds the frames of one object, as clients choose the encodings. Further ones are
 	// made for each client.
 	maxFrames = 16
-	// maxBatchWeight bounds a Batch, of which a client that stops reading holds the one that it is in,
+	// maxSetWeight bounds a FrameSet, of which a client that stops reading holds the one that it is in,
 	// and the last in its channel.
-	maxBatchWeight = 1 << 20
+	maxSetWeight = 1 << 20
 )
 
 // WriteFrame writes an object's event, which render produces if no frame is at hand. deleted says
@@ -64,26 +64,26 @@ func (slot *Slot) frames() (n int) {
 	return n
 }
 
-// Batch is a few neighbours, for a consumer that asks for their frames one at a time. The frames of a
+// FrameSet is a few neighbours, for a consumer that asks for their frames one at a time. The frames of a
 // whole collection would outweigh its objects several times, so these are made together and compressed.
-type Batch struct {
+type FrameSet struct {
 	store   *Store
 	Objects []Object
 
 	// loaded keeps the frames from one object to the next, even if the budget has no room for them.
-	loaded atomic.Pointer[loadedBatch]
+	loaded atomic.Pointer[loadedFrames]
 }
 
-type loadedBatch struct {
+type loadedFrames struct {
 	id    runtime.Identifier
 	items []item // nil if any could not be encoded
 }
 
-// Batches yields consecutive batches of the objects.
-func (s *Store) Batches(objects iter.Seq[Object]) iter.Seq[*Batch] {
-	return func(yield func(*Batch) bool) {
-		for members := range split(objects, weigh, maxBatchWeight, chunkLen) {
-			if !yield(&Batch{store: s, Objects: members}) {
+// FrameSets yields consecutive sets of the objects.
+func (s *Store) FrameSets(objects iter.Seq[Object]) iter.Seq[*FrameSet] {
+	return func(yield func(*FrameSet) bool) {
+		for members := range split(objects, weigh, maxSetWeight, chunkLen) {
+			if !yield(&FrameSet{store: s, Objects: members}) {
 				return
 			}
 		}
@@ -92,7 +92,7 @@ func (s *Store) Batches(objects iter.Seq[Object]) iter.Seq[*Batch] {
 
 // CacheEncode is that of a runtime.CacheableObject, for one member. By that contract, encode is the
 // same function whenever id is, so it serves the other members too. w gets a single Write.
-func (b *Batch) CacheEncode(member int, id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
+func (b *FrameSet) CacheEncode(member int, id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
 	items := b.load(id, encode)
 	if items == nil {
 		// The failure may have been another member's.
@@ -108,13 +108,13 @@ func (b *Batch) CacheEncode(member int, id runtime.Identifier, encode func(runti
 	return err
 }
 
-func (b *Batch) load(id runtime.Identifier, encode func(runtime.Object, io.Writer) error) []item {
+func (b *FrameSet) load(id runtime.Identifier, encode func(runtime.Object, io.Writer) error) []item {
 	if loaded := b.loaded.Load(); loaded != nil && loaded.id == id {
 		return loaded.items
 	}
-	loaded, encoded := &loadedBatch{id: id}, 0
+	loaded, encoded := &loadedFrames{id: id}, 0
 	defer b.loaded.Store(loaded)
-	j := job{store: b.store, role: asBatchItem, parts: []part{{run: run{objects: b.Objects}}}}
+	j := job{store: b.store, role: asInitialFrame, parts: []part{{run: run{objects: b.Objects}}}}
 	j.Format = Format{ID: string(id), Encode: EncodeEach(func(obj runtime.Object, w io.Writer) error {
 		encoded++
 		return encode(obj, w)

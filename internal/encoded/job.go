@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"fmt"
 	"math"
 	goruntime "runtime"
@@ -30,9 +29,8 @@ type job struct {
 // part is a run with its bytes: a block, or else the items.
 type part struct {
 	run
-	digest [sha256.Size]byte
-	whole  *chunk // has the block
-	items  []item
+	whole *chunk // has the block
+	items []item
 }
 
 func (p *part) blockRole() role {
@@ -69,7 +67,6 @@ func appendPlans(plans []plan, misses []*miss) []plan {
 func (j *job) findBlocks() {
 	for i := range j.parts {
 		p := &j.parts[i]
-		p.digest = p.run.digest()
 		if r := p.objects[0].Slot().find(j.ID, p.blockRole()); r != nil && r.digest == p.digest {
 			p.whole = j.store.load(r)
 		}

@@ -31,14 +31,15 @@ func weigh(o Object) int { return max(o.Weight(), minWeight) }
 type run struct {
 	objects []Object
 	weight  int
+	// digest differs between two runs unless they have the same versions of the same objects.
+	digest [sha256.Size]byte
 	// partial is set unless every unfiltered sequence that covers the objects has this very run.
 	partial bool
 }
 
-// digest differs between two runs unless they have the same versions of the same objects.
-func (r run) digest() [sha256.Size]byte {
+func digestOf(objects []Object) [sha256.Size]byte {
 	text := make([]byte, 0, 4096)
-	for _, o := range r.objects {
+	for _, o := range objects {
 		key := o.Key()
 		text = binary.AppendVarint(append(binary.AppendUvarint(text, uint64(len(key))), key...), o.Revision())
 	}
@@ -90,7 +91,7 @@ func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 	return func(yield func(run) bool) {
 		emit := func(stretch []Object, partial bool) bool {
 			for part, weight := range divide(stretch, weigh, math.MaxInt) {
-				if !yield(run{objects: part, weight: weight, partial: partial}) {
+				if !yield(run{objects: part, weight: weight, digest: digestOf(part), partial: partial}) {
 					return false
 				}
 			}

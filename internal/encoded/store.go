@@ -29,7 +29,7 @@ type role uint8
 const (
 	asFrame        role = iota // the object's own event
 	asDeletedFrame             // the event that removes it, which has a later revision
-	asBatchItem                // its initial event, in a Batch
+	asInitialFrame             // its initial event, in a FrameSet
 	asItem                     // its bytes for a Sender
 	asBlock                    // the run that starts with it
 	// asPartialBlock is a run that is peculiar to one selection. It has a role of its own, so that no
@@ -41,7 +41,7 @@ func (r role) isFrame() bool { return r <= asDeletedFrame }
 
 // Config describes a Store.
 type Config struct {
-	// Idle is how long frames, batches and partial blocks are kept without use.
+	// Idle is how long frames, frame sets and partial blocks are kept without use.
 	Idle time.Duration
 	// Confidential keeps no chunk of several objects, in which one would outlive its deletion.
 	Confidential bool

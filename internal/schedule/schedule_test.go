@@ -47,9 +47,9 @@ func TestEveryQuietCacheGetsOneTurnARound(t *testing.T) {
 }
 
 func TestWhoCatchesUp(t *testing.T) {
-	members := make([]standing, minTurns+4)
+	members := make([]position, minTurns+4)
 	for i := range members {
-		members[i] = standing{revision: 90, lastTurn: int64(i)}
+		members[i] = position{revision: 90, lastTurn: int64(i)}
 	}
 	members[0].revision, members[minTurns+3].revision = 100, 49
 	expect.Equal(t, "turns", turns(members, 100, 50), []int{1, 2, 3, 4, 5, 6, 7, 8, minTurns + 3})

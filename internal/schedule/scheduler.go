@@ -188,11 +188,11 @@ func (s *Scheduler) beat(ctx context.Context) {
 		}
 		failing = err != nil
 
-		standings := make([]standing, len(members))
+		positions := make([]position, len(members))
 		for i, m := range members {
-			standings[i] = standing{revision: m.Revision(), lastTurn: m.lastTurn}
+			positions[i] = position{revision: m.Revision(), lastTurn: m.lastTurn}
 		}
-		for _, i := range turns(standings, revision, s.compacted()) {
+		for _, i := range turns(positions, revision, s.compacted()) {
 			members[i].lastTurn = number
 		}
 		for _, m := range members {
@@ -212,12 +212,12 @@ func (s *Scheduler) current(ctx context.Context, members []*Member, number int64
 	return 0, err
 }
 
-// standing is what decides whether a member gets a turn.
-type standing struct{ revision, lastTurn int64 }
+// position is what decides whether a member gets a turn.
+type position struct{ revision, lastTurn int64 }
 
 // turns returns the indexes of the members that catch up at this beat: of those behind the store, the
 // ones that have waited longest, and all that compaction has overtaken.
-func turns(members []standing, current, compacted int64) []int {
+func turns(members []position, current, compacted int64) []int {
 	var behind []int
 	for i, m := range members {
 		if m.revision < current {

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/apiserver/pkg/endpoints/metrics"
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
@@ -63,7 +62,7 @@ func (b *bundle) GetObject() runtime.Object        { return b }
 // CacheEncode implements runtime.CacheableObject. The identifier names the handler's encoder.
 func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
 	defer close(b.written)
-	ctx, info := b.x.req.Context(), b.x.info
+	ctx := b.x.req.Context()
 	var err error
 	if frame, known := upstream.Framers[b.x.w.Header().Get("Content-Type")]; known {
 		framed := func(obj runtime.Object, w io.Writer) error { return encode(obj, frame.NewFrameWriter(w)) }
@@ -79,8 +78,7 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 		// The handler would end the stream cleanly, and a client without bookmarks could not tell.
 		panic(http.ErrAbortHandler)
 	}
-	// The handler counts the bundle as one.
-	metrics.WatchEvents.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource).Add(float64(b.stage.Len() - 1))
+	upstream.CountEvents(b.x.info, b.stage.Len())
 	return nil
 }
 
@@ -148,8 +146,8 @@ func (w *watchWriter) output() *encoded.Output {
 }
 
 // finish is called when the watch has ended.
-func (w *watchWriter) finish() {
-	if w.member != nil {
+func (w *watchWriter) finish(aborted bool) {
+	if w.member != nil && !aborted {
 		_ = w.member.Close() // fails only if the client has left
 	}
 }

@@ -16,17 +16,17 @@ import (
 const namespace = "crowsnest"
 
 var (
-	formLookups       = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
+	lookups           = counter("form_lookups_total", "Uses of a decoded object or wire frame, by whether it was there already.", "kind", "result")
 	rebuilds          = counter("rebuilds_total", "Caches thrown away and filled again, by cause.", "cause")
 	backfills         = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
 	refusals          = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
-	etcdFallback      = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+	fallbackScans     = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
 	sharedReads       = counter("shared_reads_total", "HTTP lists and watches with initial events from the cache, by outcome: shared, or why not.", "outcome")
 	sharedObjects     = counter("shared_objects_total", "Objects that were sent from shared bytes, encoded to make them, or checked against them.", "action")
 	sharedMismatches  = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
 	packingMismatches = counter("packing_mismatches_total", "Caches that stopped packing because an object unpacked to something else.")
 
-	counters = []*metrics.CounterVec{formLookups, rebuilds, backfills, refusals, etcdFallback, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
+	counters = []*metrics.CounterVec{lookups, rebuilds, backfills, refusals, fallbackScans, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
 
 func counter(name, help string, labels ...string) *metrics.CounterVec {
@@ -95,9 +95,9 @@ func (r *Resource) Cached(gauges func() Gauges) *Resource {
 	}
 	sharedMismatches.WithLabelValues(group, name)
 	packingMismatches.WithLabelValues(group, name)
-	r.DecodedHits, r.DecodedMisses = formLookups.WithLabelValues(group, name, "decoded", "hit"), formLookups.WithLabelValues(group, name, "decoded", "miss")
-	r.FrameHits, r.FrameMisses = formLookups.WithLabelValues(group, name, "frame", "hit"), formLookups.WithLabelValues(group, name, "frame", "miss")
-	r.FallbackScans = etcdFallback.WithLabelValues(group, name)
+	r.DecodedHits, r.DecodedMisses = lookups.WithLabelValues(group, name, "decoded", "hit"), lookups.WithLabelValues(group, name, "decoded", "miss")
+	r.FrameHits, r.FrameMisses = lookups.WithLabelValues(group, name, "frame", "hit"), lookups.WithLabelValues(group, name, "frame", "miss")
+	r.FallbackScans = fallbackScans.WithLabelValues(group, name)
 	r.Received, r.Dispatched = stock.EventsReceivedCounter.WithLabelValues(group, name), stock.EventsCounter.WithLabelValues(group, name)
 	r.InitialEvents, r.Terminated = stock.InitCounter.WithLabelValues(group, name), stock.TerminatedWatchersCounter.WithLabelValues(group, name)
 	r.Resync = stock.NewResyncMetrics(r.GroupResource)

@@ -14,6 +14,7 @@ import (
 	auditinternal "k8s.io/apiserver/pkg/apis/audit"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
+	"k8s.io/apiserver/pkg/endpoints/metrics"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/server/routine"
@@ -83,9 +84,23 @@ type noWarnings struct{}
 func (noWarnings) AddWarning(_, _ string) {}
 
 // AfterWatch calls finish once the watch handler, which has returned, is done with the response. With
-// APIServingWithRoutine that is later.
-func AfterWatch(ctx context.Context, finish func()) {
-	if !routine.AppendTask(ctx, &routine.Task{Func: finish}) {
-		finish()
+// APIServingWithRoutine it has only left a task, and aborted says whether that has panicked.
+func AfterWatch(ctx context.Context, finish func(aborted bool)) {
+	task := routine.TaskFrom(ctx)
+	if task == nil || task.Func == nil {
+		finish(false)
+		return
 	}
+	serve := task.Func
+	task.Func = func() {
+		aborted := true
+		defer func() { finish(aborted) }()
+		serve()
+		aborted = false
+	}
+}
+
+// CountEvents is for an object that stood for several events, of which the watch handler counts one.
+func CountEvents(info *request.RequestInfo, events int) {
+	metrics.WatchEvents.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource).Add(float64(events - 1))
 }

@@ -139,7 +139,7 @@ func (b *backfill) extend(floor int64) bool {
 		klog.FromContext(b.ctx).Error(err, "Could not read the store's history; older watches get 410", "revision", reached)
 	case reached > target:
 		b.metrics.Backfilled("partial")
-		klog.FromContext(b.ctx).V(2).Info("the store's history is compacted or too large; older watches get 410", "revision", reached)
+		klog.FromContext(b.ctx).V(2).Info("The store's history is compacted or too large; older watches get 410", "revision", reached)
 	default:
 		b.metrics.Backfilled("complete")
 	}

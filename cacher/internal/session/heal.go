@@ -17,8 +17,8 @@ import (
 const (
 	minHealDelay = 250 * time.Millisecond
 	maxHealDelay = 10 * time.Second
-	// healBatch is how many failures end a round, which spares a KMS or webhook that is down.
-	healBatch = 32
+	// healStep is how many failures end a round, which spares a KMS or webhook that is down.
+	healStep = 32
 	// retrySpacing is the least time between two attempts that requests cause, and retryPatience how
 	// long a request waits for its own.
 	retrySpacing  = 250 * time.Millisecond
@@ -129,7 +129,7 @@ func (h *healer) heal([]struct{}) []struct{} {
 // starts. Moving on keeps values that stay broken from starving the others.
 func (h *healer) round(from string) string {
 	for {
-		batch := unreadable(h.cache, from, healBatch)
+		batch := unreadable(h.cache, from, healStep)
 		if len(batch) == 0 {
 			return ""
 		}

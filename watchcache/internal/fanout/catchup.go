@@ -115,9 +115,9 @@ func (w *Watcher) sendInitial(ctx context.Context, objects iter.Seq[encoded.Obje
 		// Each of its events stands for many entries, and so is oversized.
 		return sender(ctx, store.Stages(objects, w.selector.Weight > 0), func(event watch.Event) error { return w.send(ctx, event, maxOutboxBytes+1) })
 	}
-	for batch := range store.Batches(objects) {
-		for i, o := range batch.Objects {
-			obj := &eventObject{entry: o.(*entry.Entry), store: store, out: w.out, batch: batch, place: i}
+	for frames := range store.FrameSets(objects) {
+		for i, o := range frames.Objects {
+			obj := &eventObject{entry: o.(*entry.Entry), store: store, out: w.out, frames: frames, place: i}
 			if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}, entry.MaxBytes(obj.entry, nil)); err != nil {
 				return sent, err
 			}

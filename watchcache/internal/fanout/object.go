@@ -52,9 +52,9 @@ type eventObject struct {
 	deletedAt int64
 	store     *encoded.Store
 	out       *outbox // that it was sent to; nil for a copy
-	// batch has the frame of an initial event, at the entry's place in it.
-	batch *encoded.Batch
-	place int
+	// frames has that of an initial event, at the entry's place in it.
+	frames *encoded.FrameSet
+	place  int
 	// own backs the metadata methods that the entry cannot answer.
 	own atomic.Pointer[ownCopy]
 }
@@ -78,8 +78,8 @@ func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Obj
 	switch {
 	case o.edited() || upstream.IsTable(id):
 		return render(w)
-	case o.batch != nil:
-		return o.batch.CacheEncode(o.place, id, encode, w)
+	case o.frames != nil:
+		return o.frames.CacheEncode(o.place, id, encode, w)
 	}
 	return o.store.WriteFrame(o.entry.Slot(), id, o.deletedAt != 0, render, w)
 }

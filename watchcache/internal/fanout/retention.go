@@ -188,9 +188,9 @@ func (r *retention) evict(target int64) {
 	}
 }
 
-// Review notes which oversized events have been read. It removes the queues of the watchers that have caught up, ended, or stood still for as long as
-// history itself would have waited. Then it ends the watches that have lost events. It reports whether
-// any watcher is behind.
+// Review notes which oversized events have been read. It removes the queues of the watchers that have caught
+// up, ended, or stood still for as long as history itself would have waited. Then it ends the watches that
+// have lost events. It reports whether any watcher is behind.
 func (d *Dispatcher) Review(now time.Time) bool {
 	r := d.retention
 	r.mu.Lock()

@@ -53,31 +53,31 @@ type indexer struct {
 	building bool
 }
 
-// standing is how an index that selectors caused is doing.
-type standing struct {
+// indexUse is how an index that selectors caused is doing.
+type indexUse struct {
 	selector.Attribute
 	demand      float64
 	empty, idle bool
 }
 
-// standings has the least wanted first. It needs mu.
-func standings(indexes []index, now time.Time) (all []standing) {
+// indexUses has the least wanted first. It needs mu.
+func indexUses(indexes []index, now time.Time) (all []indexUse) {
 	for _, x := range indexes {
 		if !x.declared() {
-			all = append(all, standing{x.Attribute, x.demand.asOf(now), x.Len() == 0, now.Sub(x.demand.at) > indexIdle})
+			all = append(all, indexUse{x.Attribute, x.demand.asOf(now), x.Len() == 0, now.Sub(x.demand.at) > indexIdle})
 		}
 	}
-	slices.SortFunc(all, func(a, b standing) int { return cmp.Compare(a.demand, b.demand) })
+	slices.SortFunc(all, func(a, b indexUse) int { return cmp.Compare(a.demand, b.demand) })
 	return all
 }
 
 // roomFor decides whether a wanted index is built, and which one it displaces, if any. The factor of
 // two keeps indexes in like demand from replacing each other over and over.
-func roomFor(wanted float64, held []standing) (displaced selector.Attribute, ok bool) {
+func roomFor(wanted float64, held []indexUse) (displaced selector.Attribute, ok bool) {
 	if len(held) < maxIndexes {
 		return displaced, true
 	}
-	if i := slices.IndexFunc(held, func(s standing) bool { return s.empty }); i >= 0 {
+	if i := slices.IndexFunc(held, func(s indexUse) bool { return s.empty }); i >= 0 {
 		return held[i].Attribute, true
 	}
 	return held[0].Attribute, wanted > 2*held[0].demand
@@ -153,7 +153,7 @@ func (r *indexer) beginBuild(st *Store, a selector.Attribute, spared int, now ti
 	if _, exists := latest.index(a); exists {
 		return x, displaced, false
 	}
-	if displaced, ok = roomFor(wanted.entries, standings(latest.indexes, now)); !ok || r.building {
+	if displaced, ok = roomFor(wanted.entries, indexUses(latest.indexes, now)); !ok || r.building {
 		r.remember(a, wanted, now)
 		return index{}, selector.Attribute{}, false
 	}
@@ -222,9 +222,9 @@ func (st *Store) build(x index, s *Snapshot, displaced selector.Attribute) {
 }
 
 // dropIndexes goes through those that selectors caused, the least wanted first, and returns how many are left.
-func (st *Store) dropIndexes(now time.Time, unwanted func(standing) bool) (left int) {
+func (st *Store) dropIndexes(now time.Time, unwanted func(indexUse) bool) (left int) {
 	st.indexer.mu.Lock()
-	all := standings(st.Latest().indexes, now)
+	all := indexUses(st.Latest().indexes, now)
 	st.indexer.mu.Unlock()
 	for _, s := range all {
 		if !unwanted(s) {
@@ -240,5 +240,5 @@ func (st *Store) dropIndexes(now time.Time, unwanted func(standing) bool) (left 
 }
 
 func (st *Store) evictIndexes(target int64) {
-	st.dropIndexes(time.Now(), func(standing) bool { return st.indexAccount.Bytes() > target })
+	st.dropIndexes(time.Now(), func(indexUse) bool { return st.indexAccount.Bytes() > target })
 }

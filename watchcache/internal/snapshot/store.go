@@ -169,7 +169,7 @@ func (st *Store) publish(frozen contents, revision, position int64) {
 // Expire drops the kept snapshots and the indexes that are idle, and brings the account of old snapshots
 // up to date. It reports whether anything is left that could go idle.
 func (st *Store) Expire(now time.Time) bool {
-	left := st.dropKept(now) + st.dropIndexes(now, func(s standing) bool { return s.idle })
+	left := st.dropKept(now) + st.dropIndexes(now, func(s indexUse) bool { return s.idle })
 	st.evictPins(math.MaxInt64)
 	return left > 0
 }

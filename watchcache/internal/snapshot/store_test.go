@@ -48,15 +48,15 @@ func (f *fixture) list(label string) int {
 }
 
 func TestRoomForAnIndex(t *testing.T) {
-	held := func(demands ...float64) (all []standing) {
+	held := func(demands ...float64) (all []indexUse) {
 		for i, d := range demands {
-			all = append(all, standing{Attribute: selector.Attribute{Kind: selector.Label, Name: fmt.Sprint(i)}, demand: max(d, -d), empty: d < 0})
+			all = append(all, indexUse{Attribute: selector.Attribute{Kind: selector.Label, Name: fmt.Sprint(i)}, demand: max(d, -d), empty: d < 0})
 		}
 		return all
 	}
 	for name, c := range map[string]struct {
 		wanted    float64
-		held      []standing
+		held      []indexUse
 		displaced string
 		ok        bool
 	}{

@@ -10,6 +10,8 @@ var notOnKine = []struct{ tests, reason string }{
 	{`^TestUpstream/.*/RunTestWatchMultiKeyTransaction$`, "kine has no transaction of several keys"},
 	{`^TestUpstream/.*/RunTestCorrectness$`, "its script expects to make revision 2, which kine uses for a key of its own"},
 	{`^TestUpstream/.*/RunTestDeleteOnce$`, "kine reports success for deleting a key that never existed; see TestKineDeletesOnce"},
+	{`^TestUpstream/backend/RunTestUpdateOnce$`, "kine refuses that update from the stock store, which is the backend"},
+	{`^TestUpstream/backend/RunWatchSemantics$`, "it watches from revision 1, kine starts at 2, and a backend has no backfill"},
 	{`^TestLeasesAreReused/|^TestLeaseExpiryIsOneStep$`, "a lease is just a time to live, and cannot be inspected or revoked"},
 	{`^TestCompactionSurvivesLosingItsKey$`, "kine's stand-in for the compaction key cannot be deleted by that name"},
 	{`^TestSameErrorsAsStock/.*/create_too_large$`, "kine accepts larger values than etcd does"},

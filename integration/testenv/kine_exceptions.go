@@ -17,7 +17,7 @@ var notOnKine = []struct{ tests, reason string }{
 	{`^TestSameErrorsAsStock/.*/create_too_large$`, "kine accepts larger values than etcd does"},
 	{`^TestRebuildingObjectsCallsNoTransformerOrCodec$`, "the stock store, which it compares with, fails a list with a limit of 10"},
 	{`^TestSameBytesAsStock/cacher$`, "kine refuses the deletions of the stock cacher, which it compares with"},
-	{`^TestListsInEveryFormWhileMemoryIsReclaimed$`, "it deletes past the store, in a form that kine refuses"},
+	{`^TestListsInEveryFormatWhileMemoryIsReclaimed$`, "it deletes past the store, in a form that kine refuses"},
 	{`^TestMutualTLS/|^TestMissingCertificateIsNamed$`, "the harness starts kine without TLS"},
 }
 

@@ -143,7 +143,7 @@ func TestRequestsShareTheirRetries(t *testing.T) {
 	withRig(t, "retries", 1, nil, func(t *testing.T, r rig) {
 		var mended atomic.Bool
 		d, calls := faultyDecoder(r, func(feed.Record) bool { return !mended.Load() })
-		records := things(3*healBatch, 2)
+		records := things(3*healStep, 2)
 		h, entries := r.healerOf(d, records)
 
 		calls.Store(0)
@@ -162,15 +162,15 @@ func TestRequestsShareTheirRetries(t *testing.T) {
 
 func TestHealingGetsPastValuesThatStayBroken(t *testing.T) {
 	withRig(t, "heal", 1, nil, func(t *testing.T, r rig) {
-		records := things(3*healBatch, 2)
+		records := things(3*healStep, 2)
 		var mended atomic.Bool
-		d, _ := faultyDecoder(r, func(record feed.Record) bool { return !mended.Load() || record.Key < records[healBatch].Key })
+		d, _ := faultyDecoder(r, func(record feed.Record) bool { return !mended.Load() || record.Key < records[healStep].Key })
 		h, entries := r.healerOf(d, records)
 		h.notice(entries)
 		time.Sleep(time.Minute)
 		expect.Equal(t, "unreadable in the outage", r.cache.Stats().Unreadable, len(records))
 		mended.Store(true)
 		time.Sleep(time.Minute)
-		expect.Equal(t, "unreadable after it", r.cache.Stats().Unreadable, healBatch)
+		expect.Equal(t, "unreadable after it", r.cache.Stats().Unreadable, healStep)
 	})
 }

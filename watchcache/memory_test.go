@@ -112,12 +112,16 @@ func TestAnOversizedEventIsTakenBackOnlyOnceHistoryHasPassedIt(t *testing.T) {
 			t.Fatalf("within history, a paused client got %q", got)
 		}
 		taken := (<-stalled.ResultChan()).Object.(runtime.CacheableObject)
+		time.Sleep(time.Second)
+		if n := len(stalled.ResultChan()); n != 1 {
+			t.Fatalf("the stalled channel holds %d events, want its next one", n)
+		}
 		f.rewrite(30, 128<<10, func() { drain(paused) })
 		time.Sleep(3 * maxTick)
 		expect(t, drain(stalled), "ERROR 410", "closed")
 		expect(t, drain(paused))
 		if err := taken.CacheEncode("json", (&encoder{}).encode, io.Discard); err != nil {
-			t.Errorf("an event from before the withdrawal: %v", err)
+			t.Errorf("an event that was read before the end: %v", err)
 		}
 	})
 }

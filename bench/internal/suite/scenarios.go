@@ -175,8 +175,8 @@ var sections = []section{
 				{"list-first", "CPU of the first full list, cold, JSON", report.Seconds, target(0.5, 0.5)},
 			}},
 			{run: repeatedList, contenders: withUncached, rows: []row{
-				{"list-repeated", "CPU of a repeated full list, JSON", report.Seconds, target(0.95, 0.95)},
-				{"heap-listed", "Live heap right after repeated full lists", report.Bytes, target(1, 1.1).and(dataset.Secrets, 0.7)},
+				{"list-repeated", "CPU of a repeated full list, JSON", report.Seconds, target(0.5, 0.5)},
+				{"heap-listed", "Live heap right after repeated full lists", report.Bytes, target(8, 30).and(dataset.Secrets, 0.7)},
 			}},
 			{run: labelList, shapes: pods, contenders: withUncached, rows: []row{
 				{"list-label", "CPU per label list that matches one object", report.Seconds, target(30, 30)},

@@ -10,6 +10,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 )
 
@@ -181,7 +182,17 @@ func (r *round) inspectReplicas() {
 			return err
 		})
 		if p := replica.process.Load(); p.cacher != nil {
-			r.history.memory = append(r.history.memory, p.cacher.Status().Memory)
+			r.history.memory = append(r.history.memory, settledMemory(p.cacher.Cacher))
+		}
+	}
+}
+
+// settledMemory waits out the two seconds for which history keeps a bulk revision after its last reader.
+// That is far less than the history window, so what stuck clients hold would still show.
+func settledMemory(c *cacher.Cacher) cacher.MemoryStatus {
+	for deadline := time.Now().Add(5 * time.Second); ; time.Sleep(50 * time.Millisecond) {
+		if m := c.Status().Memory; m.History <= m.Budget || time.Now().After(deadline) {
+			return m
 		}
 	}
 }

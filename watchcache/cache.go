@@ -119,10 +119,7 @@ func New(config Config) *Cache {
 	c.history = history.New(config.History, c.tracker.Open(memory.History, evictHistory), c.entries)
 	c.snapshots = snapshot.NewStore(snapshot.Config{
 		Declared: declared, Entries: c.entries, History: c.history, Tracker: c.tracker, Published: c.activity,
-		Pins: func() []snapshot.Pin {
-			_, pins := c.dispatcher.Starting()
-			return pins
-		},
+		Pins: func() []snapshot.Pin { return c.dispatcher.Pins() },
 	})
 	c.dispatcher = fanout.New(fanout.Config{
 		Options: config.WatchOptions, NewFunc: config.NewFunc, Declared: declared, Limits: config.History,

@@ -75,8 +75,7 @@ func (c *Cache) round(now time.Time) (next pendingWork) {
 	if !due.IsZero() {
 		next.untilBookmark = due.Sub(now)
 	}
-	firstStarting, _ := c.dispatcher.Starting()
-	c.dropHistory(history.Expired(now, firstStarting))
+	c.dropHistory(history.Expired(now, c.dispatcher.FirstStarting()))
 	c.encoded.Sweep()
 	c.entries.DropUnusedBases()
 	// What refers to the events that history has let go follows them.

@@ -82,7 +82,7 @@ func (s *Source) Close() {
 
 // Follow implements feed.Source.
 func (s *Source) Follow(ctx context.Context, account *memory.Account) *feed.Feed {
-	d := &driver{Source: s, timeline: feed.NewTimeline()}
+	d := &driver{Source: s, timeline: feed.NewTimeline(), objectType: reflect.TypeOf(s.config.NewFunc())}
 	return feed.Start(ctx, d, feed.Config{Store: name, Prefix: s.config.Prefix, Timeline: d.timeline, Account: account, LogInterval: s.config.Timeout})
 }
 
@@ -111,7 +111,8 @@ func (s *Source) WhyNoCompaction() error { return nil }
 // driver is a feed.Driver.
 type driver struct {
 	*Source
-	timeline *feed.Timeline
+	timeline   *feed.Timeline
+	objectType reflect.Type
 }
 
 func (d *driver) RequestProgress()     { d.progress.request() }
@@ -190,8 +191,8 @@ func (d *driver) record(obj runtime.Object, deleted bool) (r feed.Record, err er
 	if cacheable, ok := obj.(runtime.CacheableObject); ok {
 		obj = cacheable.GetObject()
 	}
-	if want := d.config.NewFunc(); reflect.TypeOf(obj) != reflect.TypeOf(want) {
-		return r, broken("it sent a %T in place of a %T", obj, want)
+	if reflect.TypeOf(obj) != d.objectType {
+		return r, broken("it sent a %T in place of a %v", obj, d.objectType)
 	}
 	if r.Key, err = d.config.KeyFunc(obj); err != nil {
 		return r, broken("one of its objects has no key: %v", err)

@@ -228,20 +228,29 @@ func (d *Dispatcher) announceBookmark(now, due time.Time) {
 	}
 }
 
-// Starting returns the earliest position of a watcher that is starting, and what those watchers hold.
-func (d *Dispatcher) Starting() (first int64, pins []snapshot.Pin) {
+// FirstStarting returns the earliest position of a watcher that is starting.
+func (d *Dispatcher) FirstStarting() int64 {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	first = math.MaxInt64
+	first := int64(math.MaxInt64)
 	for w := range d.behind {
 		if w.state == starting {
 			first = min(first, w.position.Load())
 		}
+	}
+	return first
+}
+
+// Pins returns what the watchers that are starting hold of old snapshots.
+func (d *Dispatcher) Pins() (pins []snapshot.Pin) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for w := range d.behind {
 		if w.pin != nil {
 			pins = append(pins, *w.pin)
 		}
 	}
-	return first, pins
+	return pins
 }
 
 // Watchers counts the open ones.

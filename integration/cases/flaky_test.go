@@ -1,6 +1,7 @@
 package cases
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -179,4 +180,29 @@ func TestAWebhookThatHangsIsNamedAndHoldsUpNoShutdown(t *testing.T) {
 		return nil
 	})
 	r.Destroy()
+}
+
+// The cache lags, so the initial events come from etcd, and their decoding is cut short.
+func TestAClientLeavesWhileItsInitialEventsAreDecoded(t *testing.T) {
+	s := newScene(t)
+	kms := s.transform()
+	r := s.open(freshnessTimeout(50 * time.Millisecond))
+	releaseWatches := s.proxy.HoldWatches()
+	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 10, 0))
+
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	undo := kms.BeforeRead(func(string) error {
+		leave()
+		return nil
+	})
+	stream, err := r.WatchPods(ctx, testenv.Query{}.WatchList())
+	expect.NoError(t, err)
+	if _, err := stream.Next(); !errors.Is(err, testenv.ErrClosed) {
+		t.Errorf("the watch of a client that has left gives %v, want its end", err)
+	}
+
+	undo()
+	releaseWatches()
+	s.etcd.ExpectCurrent(t, r.Store)
 }

@@ -77,7 +77,7 @@ func (d *decoder) stuck() error {
 func (d *decoder) renewPatience() { d.locked(func() { d.gaveUpAt = time.Time{} }) }
 
 // entries returns an entry for each record, and nil for a deletion. A failure is retried, and
-// in the end gives an unreadable entry. So the only error is the end of ctx.
+// in the end gives an unreadable entry. So the only error is the end of ctx, and no entries come with it.
 func (d *decoder) entries(ctx context.Context, records []feed.Record) ([]*watchcache.Entry, error) {
 	entries, err := d.once(ctx, records)
 	var failed []int
@@ -100,10 +100,13 @@ func (d *decoder) entries(ctx context.Context, records []feed.Record) ([]*watchc
 		failed = d.retry(ctx, records, entries, failed)
 		return len(failed) == 0
 	})
-	if !passed && ctx.Err() == nil && !d.holdsUpNoEvents {
+	if err := context.Cause(ctx); err != nil {
+		return nil, err
+	}
+	if !passed && !d.holdsUpNoEvents {
 		d.locked(func() { d.gaveUpAt = time.Now() })
 	}
-	return entries, context.Cause(ctx)
+	return entries, nil
 }
 
 // retry tries a few of the failed records, and all the others if one of those succeeds. It returns
@@ -143,7 +146,13 @@ func (d *decoder) once(ctx context.Context, records []feed.Record) ([]*watchcach
 	var quick bool
 	d.locked(func() { quick, d.activeAt = d.quick, time.Now() })
 	defer d.locked(func() { d.activeAt = time.Time{} })
-	return pause.Abandon(ctx, func() ([]*watchcache.Entry, error) { return d.inParallel(ctx, records, quick), context.Cause(ctx) })
+	return pause.Abandon(ctx, func() ([]*watchcache.Entry, error) {
+		entries := d.inParallel(ctx, records, quick)
+		if err := context.Cause(ctx); err != nil {
+			return nil, err // Some records were skipped.
+		}
+		return entries, nil
+	})
 }
 
 func (d *decoder) inParallel(ctx context.Context, records []feed.Record, quick bool) []*watchcache.Entry {
@@ -193,10 +202,13 @@ func (d *decoder) reusing(ctx context.Context, records []feed.Record, trusted bo
 		}
 	}
 	decoded, err := d.entries(ctx, missing)
+	if err != nil {
+		return nil, err
+	}
 	for i, e := range decoded {
 		entries[places[i]] = e
 	}
-	return entries, err
+	return entries, nil
 }
 
 func changesOf(records []feed.Record, entries []*watchcache.Entry) []watchcache.Change {

@@ -125,9 +125,12 @@ func (s *Session) ScanInitial(ctx context.Context, r route.Read, request *watchc
 	if errors.Is(err, feed.ErrRestored) {
 		return route.MissInDoubt
 	}
+	if err != nil {
+		return err
+	}
 	slices.SortFunc(entries, func(a, b *watchcache.Entry) int { return strings.Compare(a.Key(), b.Key()) })
 	request.Entries = entries
-	return err
+	return nil
 }
 
 // Watch opens a watch whose preparation ended with err.

@@ -101,6 +101,19 @@ func TestAWatchThatEndsIsResumed(t *testing.T) {
 	})
 }
 
+func TestAQuietWatchStaysOpenAndKeepsItsPlace(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		stream := s.MustWatch(t, testenv.From(11))
+		time.Sleep(5 * time.Minute)
+		s.backend.with(func() {
+			expect.Equal(t, "watches opened on the store", len(s.backend.watches), 1)
+			s.backend.endWatches()
+		})
+		stream.Expect(t, watch.Added, s.backend.put("ns/missed"))
+		expect.Equal(t, "rebuilds", s.status().Rebuilds, 0)
+	})
+}
+
 func TestAStoreThatWasAwayIsListedAgain(t *testing.T) {
 	withEachProgress(t, func(t *testing.T, s scene) {
 		stream, before := s.MustWatch(t, testenv.From(11)), s.backend.state()

@@ -113,24 +113,23 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) error {
 	}
 	f.progress.requests.Add(struct{}{}) // A store that refuses does so now.
 
-	look := time.NewTimer(maxSilence)
-	defer look.Stop()
 	for err == nil {
+		var look <-chan time.Time // Silence matters only while a revision is held.
+		if len(f.held) > 0 && len(w.ResultChan()) == 0 {
+			look = time.After(f.requestClose())
+		}
 		select {
 		case event, open := <-w.ResultChan():
 			if !open {
 				return endedError{apiwatch.ErrEnded}
 			}
 			err = f.receive(event)
-		case <-look.C:
+		case <-look:
 			if len(w.ResultChan()) == 0 {
 				err = f.giveUpWaiting()
 			}
 		case <-ctx.Done():
 			return endedError{context.Cause(ctx)}
-		}
-		if look.Stop(); len(f.held) > 0 && len(w.ResultChan()) == 0 {
-			look.Reset(f.requestClose())
 		}
 	}
 	return err

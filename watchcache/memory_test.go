@@ -30,6 +30,15 @@ func noisy(path string, size int) *thing {
 	return o
 }
 
+// putNoisy creates n objects in one revision.
+func (f *fixture) putNoisy(n, size int) (objects []*thing) {
+	for i := range n {
+		objects = append(objects, noisy(fmt.Sprint("ns/", i), size))
+	}
+	f.put(objects...)
+	return objects
+}
+
 func withBudget(limit int64) Config {
 	config := testConfig()
 	config.Budget = memory.NewBudget(limit)
@@ -145,11 +154,7 @@ func TestAnIdleCacheGivesWayToABusyOne(t *testing.T) {
 func TestAPromptWatcherGetsARevisionLargerThanTheBudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, withBudget(1<<20), 0)
-		var objects []*thing
-		for i := range 1000 {
-			objects = append(objects, noisy(fmt.Sprint("ns/", i), 4<<10))
-		}
-		f.put(objects...)
+		f.putNoisy(1000, 4<<10)
 		time.Sleep(bulkPause + maxRest)
 		w := f.watch(WatchRequest{After: 2})
 		var deletions []Change
@@ -265,11 +270,7 @@ func TestBackfilledCopiesAreCharged(t *testing.T) {
 func TestASlowReaderGetsAFewHugeObjectsOfOneRevision(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, withBudget(1<<20), 0)
-		var objects []*thing
-		for i := range 8 {
-			objects = append(objects, noisy(fmt.Sprint("ns/", i), 300<<10))
-		}
-		f.put(objects...)
+		objects := f.putNoisy(8, 300<<10)
 		w := f.watch(WatchRequest{After: 2})
 		f.remove(objects...)
 		for range objects {

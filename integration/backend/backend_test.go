@@ -65,6 +65,27 @@ func TestAFillTakesManyPages(t *testing.T) {
 	})
 }
 
+func TestASelectorGetsAnIndexThatFollowsChanges(t *testing.T) {
+	withEachProgress(t, func(t *testing.T, s scene) {
+		for i := range 200 {
+			s.backend.put(fmt.Sprint("many/", i))
+			time.Sleep(time.Millisecond) // The store's channel is short.
+		}
+		for _, id := range []string{"ns/a", "other/c"} {
+			events := s.backend.write(id)
+			testenv.SetLabels("app=rare")(events[0].Object.(*example.Pod))
+			s.backend.send(events...)
+			s.expectCached(t)
+			s.MustList(t, testenv.Query{RV: "0", Labels: "app=rare"})
+			expect.Equal(t, "indexes", s.status().Indexes, 1)
+		}
+		s.backend.put("ns/a") // without the label
+		s.expectCached(t)
+		got := testenv.StateOf(s.MustList(t, testenv.Query{RV: "0", Labels: "app=rare"}))
+		expect.NoError(t, got.Equal(testenv.State{"other/c": s.backend.state()["other/c"]}))
+	})
+}
+
 func TestNoReadShowsPartOfARevision(t *testing.T) {
 	run(t, "with progress", answers, func(t *testing.T, s scene) {
 		s.backend.put("ns/proof")

@@ -130,7 +130,12 @@ func startSystem(t *testing.T, first, second profile) *system {
 	for i, p := range []profile{first, second} {
 		r := &replica{name: fmt.Sprintf("replica %d", i), profile: p, pinned: p.stock}
 		for _, member := range s.etcd.Members {
-			r.proxies = append(r.proxies, testenv.StartProxy(t, member))
+			proxy := testenv.StartProxy(t, member)
+			if testenv.OnKine() && (p.stock || p.backend) {
+				// The stock store trusts the revision of a stream with a limit, which kine reads after the keys.
+				proxy.DisableRangeStream()
+			}
+			r.proxies = append(r.proxies, proxy)
 		}
 		r.restart(t)
 		r.process.Load().WaitReady(t)

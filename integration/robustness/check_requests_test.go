@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/testing/correctness"
+	"k8s.io/utils/ptr"
 
 	"github.com/crowsnest/crowsnest/integration/testenv"
 )
@@ -187,10 +189,33 @@ func (h *history) showsOneRevision(o *operation) error {
 	// The model judges the content of consistent reads, and a replay that of the others.
 	replay, err := correctness.NewReplay(r.state, []correctness.Operation{{Request: o.request, Response: o.response}})
 	if err != nil {
-		return fmt.Errorf("not the answer at revision %d: %w", number, err)
+		return fmt.Errorf("not the answer at revision %d: got %s, and etcd had %s", number, describe(o.response), describeState(r.state))
 	}
 	return replay.Validate(o.request, o.response)
 }
+
+// describe shows all that the model judges of a list. Its own error has only a pointer.
+func describe(response correctness.Response) string {
+	list, ok := response.Object.(*example.PodList)
+	if !ok {
+		return fmt.Sprintf("%+v", response)
+	}
+	var versions []string
+	for i := range list.Items {
+		versions = append(versions, versionOf(&list.Items[i]))
+	}
+	return fmt.Sprintf("%v with %d remaining and the token %q", versions, ptr.Deref(list.RemainingItemCount, 0), list.Continue)
+}
+
+func describeState(state *correctness.Model) []string {
+	var versions []string
+	for _, key := range slices.Sorted(maps.Keys(state.Items)) {
+		versions = append(versions, versionOf(state.Items[key].(*example.Pod)))
+	}
+	return versions
+}
+
+func versionOf(pod *example.Pod) string { return testenv.ID(pod) + "@" + pod.ResourceVersion }
 
 // shownRevision returns the first revision at which a read's answer can have been right.
 func (o *operation) shownRevision() (int64, bool) {

@@ -134,6 +134,9 @@ func TestCheckersCatch(t *testing.T) {
 		{"a bookmark inside a revision", func(s sample) { s.watchList.insert(4, bookmarkAt(4)) }, checkWholeRevisions, "middle of a revision"},
 		{"a shutdown inside a revision", func(s sample) { s.watchList.endAfter(3, shutDown) }, checkWholeRevisions, "middle of a revision"},
 		{"a list of half a revision", func(s sample) { s.list.response.Object = listOf(4, s.pod("a/x", 4), s.pod("a/y", 3)) }, checkWholeRevisions, "differs"},
+		{"a consistent list that names too late a revision", func(s sample) {
+			s.list.request, s.list.response.Object = listRequest(testenv.Query{}), listOf(5, s.pod("a/x", 4), s.pod("a/y", 4))
+		}, checkWholeRevisions, "got [a/x@4 a/y@4] with 0 remaining and the token \"\", and etcd had [a/x@5 a/y@4]"},
 
 		{"an early bookmark", func(s sample) { s.watchList.insert(2, bookmarkAt(3)) }, checkHonestBookmarks, "comes before"},
 		{"a bookmark that goes back", func(s sample) { s.watchList.insert(7, bookmarkAt(5)) }, checkHonestBookmarks, "goes back"},

@@ -181,6 +181,16 @@ func (w *write) UpdateOnce(ctx context.Context, from *storage.ObjState, obj runt
 }
 
 func (w *write) DeleteOnce(ctx context.Context, from *storage.ObjState, out runtime.Object) (*storage.ObjState, bool, error) {
+	// kine reports success at any revision for a key whose deletion it has compacted.
+	if !from.FromStorage && w.store.cluster.Dialect().MayBeKine() {
+		resp, err := w.store.get(ctx, w.readVerb, w.etcdKey, 0)
+		if err != nil {
+			return from, false, err
+		}
+		if resp.KV == nil {
+			return w.conflict(ctx, nil, resp.Revision, false)
+		}
+	}
 	start := time.Now()
 	// kine recognizes a conditional deletion or update only if it reads the key on failure.
 	resp, err := w.store.cluster.Requests.Kubernetes.OptimisticDelete(ctx, w.etcdKey, from.Rev, kubernetes.DeleteOptions{GetOnFailure: true})

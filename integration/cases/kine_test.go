@@ -16,6 +16,7 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -161,6 +162,30 @@ func TestKineDeletesOnce(t *testing.T) {
 	}
 	expect.NoError(t, deleteAt(current))
 	expect.NoError(t, s.state().Equal(testenv.State{}))
+}
+
+// kine reports success for deleting a key at any revision, once the key's earlier deletion is compacted.
+func TestKineDeletesNothingTwice(t *testing.T) {
+	for name, opts := range map[string][]cacher.Option{"own store": {noHeartbeat}, "backend": {crowsnest.OverStock}} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.proxy.DisableRangeStream()
+			other := s.direct()
+			other.MustCreate(t, testenv.Pod("ns/a"))
+			r := s.open(opts...)
+			awaitCached(t, r.Store, testenv.Revision(other.MustCreate(t, testenv.Pod("ns/b"))))
+
+			defer s.proxy.HoldWatches()()
+			other.MustDelete(t, "ns/a")
+			s.etcd.WriteElsewhere(1)
+			s.etcd.Compact(s.etcd.Revision())
+			if pod, err := r.DeletePod(t.Context(), "ns/a"); !storage.IsNotFound(err) {
+				t.Errorf("a lagging replica deleted what was gone: got %v, %v", pod, err)
+			}
+			r.MustDelete(t, "ns/b")
+			expect.NoError(t, s.state().Equal(testenv.State{}))
+		})
+	}
 }
 
 // A supported kine whose database fails just then confirms a watch as an older one does, and cancels it.

@@ -40,8 +40,8 @@ type statusFunc func(ctx context.Context, endpoint string) (*clientv3.StatusResp
 // Upstream keeps one verdict on progress for the whole process, which cannot tell "no" from "not yet
 // known" or one cluster from another. It is fed too, because priority and fairness prices lists by it.
 type Dialect struct {
-	// Kine is set once an answer has lacked a cluster ID.
-	Kine bool
+	// answered is set once the header of an answer has been seen, and kine if one lacked a cluster ID.
+	answered, kine bool
 	// confirmation is what the last confirmed watch showed. Every kine claims to be a recent etcd, but
 	// those whose progress can overtake events leave the revision out there. So does a later one when
 	// its database fails, which is why the next confirmation can clear it.
@@ -59,6 +59,9 @@ const (
 	withRevision
 	withoutRevision
 )
+
+// MayBeKine holds until an answer has shown that the server is etcd.
+func (d Dialect) MayBeKine() bool { return d.kine || !d.answered }
 
 func (d Dialect) confirmedRecent() bool { return d.confirmation == withRevision }
 
@@ -103,6 +106,13 @@ func (s *dialectState) update(change func(*Dialect)) Dialect {
 	before := s.dialect
 	change(&s.dialect)
 	return before
+}
+
+// noteAnswer looks at the header of a read's answer, and reports whether that came from kine.
+func (s *dialectState) noteAnswer(header *etcdserverpb.ResponseHeader) bool {
+	kine := header.GetClusterId() == 0
+	s.update(func(d *Dialect) { d.answered, d.kine = true, d.kine || kine })
+	return kine
 }
 
 // noteConfirmation looks at the header with which a watch was confirmed.

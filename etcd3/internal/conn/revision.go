@@ -105,7 +105,7 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	floor := line.Highest()
 	options := []clientv3.OpOption{clientv3.WithCountOnly()}
 	dialect := r.dialect.get()
-	if dialect.Kine && !dialect.confirmedRecent() {
+	if dialect.kine && !dialect.confirmedRecent() {
 		// Older kine answers for an absent key from a counter that lags, and for a range from its
 		// database. No name sorts before the exclamation mark, so the range is as good as empty.
 		// A recent kine is asked for the key, as that also makes it look for other nodes' writes.
@@ -115,8 +115,7 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if resp.Header.GetClusterId() == 0 && !dialect.Kine {
-		r.dialect.update(func(d *Dialect) { d.Kine = true })
+	if !dialect.kine && r.dialect.noteAnswer(resp.Header) {
 		return r.read(ctx, key)
 	}
 	if resp.Header.GetRevision() <= 0 {

@@ -52,9 +52,11 @@ func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, 
 	}(time.Now())
 
 	start := *c
+	// On kine a revision is chosen before the first read, and the client is not to blame if that is compacted.
+	choseBadly := func(err error) bool { return revision == 0 && c.Passed == 0 && errors.Is(err, rpctypes.ErrCompacted) }
 	if !opts.Recursive {
 		err = p.fillSingle(ctx, c)
-	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) {
+	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) || choseBadly(err) {
 		start.Paged = true
 		*c, *p = start, page{store: s, predicate: opts.Predicate, items: items}
 		items.Reserve(0)

@@ -2,15 +2,20 @@ package cases
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
@@ -147,6 +152,26 @@ func TestKinePageShowsItsRevision(t *testing.T) {
 	}
 }
 
+func TestKinePageOutlivesACompaction(t *testing.T) {
+	s := newScene(t)
+	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 5, 0))
+	store := crowsnest.OpenUncached(t, s.pods, nil)
+	store.MustCreate(t, testenv.Pod("ns/a"))
+	compact := sync.OnceFunc(func() {
+		s.etcd.WriteElsewhere(2)
+		s.etcd.Compact(s.etcd.Revision())
+	})
+	s.proxy.InterceptRanges(func(_ context.Context, request *pb.RangeRequest, _ int) error {
+		if request.Limit > 1 {
+			compact()
+		}
+		return nil
+	})
+	page := store.MustList(t, testenv.Query{Limit: 3})
+	expect.Equal(t, "items", len(page.Items), 3)
+	expect.Equal(t, "revision", testenv.Revision(page), s.etcd.Revision())
+}
+
 // kine refuses a conditional deletion that does not read the key on failure.
 func TestKineDeletesOnce(t *testing.T) {
 	s := newScene(t)
@@ -185,6 +210,34 @@ func TestKineDeletesNothingTwice(t *testing.T) {
 			r.MustDelete(t, "ns/b")
 			expect.NoError(t, s.state().Equal(testenv.State{}))
 		})
+	}
+}
+
+// kine creates a key that was deleted in two steps, and says that it exists if a compaction comes between them.
+func TestKineCreatesDuringCompaction(t *testing.T) {
+	s := newScene(t)
+	store := s.direct()
+	defer testenv.Repeat(t, 0, func(ctx context.Context) error {
+		revision, err := s.etcd.Write(ctx, "elsewhere", "")
+		if err == nil {
+			_, err = s.etcd.Client.Compact(ctx, revision)
+		}
+		if errors.Is(err, rpctypes.ErrFutureRev) {
+			return nil // kine compares with a counter that lags.
+		}
+		return err
+	})()
+	for range 300 {
+		_, err := store.CreatePod(t.Context(), testenv.Pod("ns/a"))
+		// A compaction a moment earlier makes kine admit that it wrote nothing.
+		if status.Code(err) != codes.Unavailable {
+			expect.NoError(t, err)
+			store.MustDelete(t, "ns/a")
+		}
+	}
+	store.MustCreate(t, testenv.Pod("ns/b"))
+	if _, err := store.CreatePod(t.Context(), testenv.Pod("ns/b")); !storage.IsExist(err) {
+		t.Errorf("creating what exists gave %v", err)
 	}
 }
 

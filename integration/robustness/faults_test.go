@@ -87,6 +87,8 @@ func (s *system) outrunStreams(rng *rand.Rand) {
 
 // compact keeps some revisions, and always those that the witness has yet to see.
 func (s *system) compact(keep int64) {
+	s.compacting.Lock()
+	defer s.compacting.Unlock()
 	s.compacted = max(s.compacted, 1, s.witness.read().last().number-keep)
 	s.mustWriteDirectly(clientv3.OpPut(testenv.CompactKey, testenv.RV(s.compacted)))
 	testenv.Eventually(s.t, func() error {

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -38,6 +39,9 @@ var (
 	overStock    = profile{backend: true, historyEvents: 4000, memoryBudget: 64 << 20}
 	stockCacher  = profile{stock: true}
 )
+
+// stockOnKine reports whether the stock store talks to kine, and so passes on what kine gets wrong.
+func (p profile) stockOnKine() bool { return testenv.OnKine() && (p.stock || p.backend) }
 
 // apply also shortens the intervals, so that everything periodic happens many times in a round.
 func (p profile) apply(s *settings.Settings) {
@@ -115,6 +119,9 @@ type system struct {
 
 	acknowledged atomic.Int64 // a revision that a write has returned
 	stamps       atomic.Int64
+	// compacting is held for reading by each request that the stock store makes of kine. kine can
+	// refuse a creation, repeat a deletion or fail a page when a compaction comes between its queries.
+	compacting sync.RWMutex
 	// These belong to the test's goroutine.
 	compacted int64
 	unknown   []*operation // the last round's writes of unknown outcome
@@ -131,7 +138,7 @@ func startSystem(t *testing.T, first, second profile) *system {
 		r := &replica{name: fmt.Sprintf("replica %d", i), profile: p, pinned: p.stock}
 		for _, member := range s.etcd.Members {
 			proxy := testenv.StartProxy(t, member)
-			if testenv.OnKine() && (p.stock || p.backend) {
+			if p.stockOnKine() {
 				// The stock store trusts the revision of a stream with a limit, which kine reads after the keys.
 				proxy.DisableRangeStream()
 			}
@@ -174,10 +181,6 @@ func (s *system) anyUnpinned(rng *rand.Rand) *replica {
 
 func (s *system) anyCrowsnest(rng *rand.Rand) *replica {
 	return s.anyReplica(rng, func(r *replica) bool { return r.profile.stock })
-}
-
-func (s *system) anyProcess(rng *rand.Rand) *process {
-	return pick(rng, s.replicas[:]...).process.Load()
 }
 
 // reached returns a revision that etcd has committed.

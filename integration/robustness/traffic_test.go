@@ -187,7 +187,12 @@ func listRequest(q testenv.Query) correctness.Request {
 
 // do sends a request to any replica, and records it.
 func (c client) do(request correctness.Request, stamp string, timeout time.Duration) correctness.Response {
-	p := c.anyProcess(c.rng)
+	replica := pick(c.rng, c.replicas[:]...)
+	if replica.profile.stockOnKine() {
+		c.compacting.RLock()
+		defer c.compacting.RUnlock()
+	}
+	p := replica.process.Load()
 	ctx, cancel := context.WithTimeout(asRequest(context.Background()), timeout)
 	defer cancel()
 	o := &operation{replica: p.name, request: request, stamp: stamp, call: now()}

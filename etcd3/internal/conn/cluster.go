@@ -36,11 +36,11 @@ type Cluster struct {
 }
 
 func (p *Pool) connect(transport storagebackend.TransportConfig) (_ *Cluster, err error) {
-	c, limit := &Cluster{Timeout: cmp.Or(p.Timeout, settings.DefaultStoreTimeout)}, &streamLimit{}
-	if c.Requests, err = dial(transport, c.Timeout, limit); err != nil {
+	c, limit := &Cluster{Timeout: cmp.Or(p.Timeout, settings.DefaultStoreTimeout), dialect: newDialectState()}, &streamLimit{}
+	if c.Requests, err = dial(transport, c.Timeout, limit, c.dialect); err != nil {
 		return nil, err
 	}
-	if c.Streams, err = dial(transport, c.Timeout, limit); err != nil {
+	if c.Streams, err = dial(transport, c.Timeout, limit, c.dialect); err != nil {
 		c.Requests.close()
 		return nil, err
 	}
@@ -48,7 +48,6 @@ func (p *Pool) connect(transport storagebackend.TransportConfig) (_ *Cluster, er
 		p.OnConnect(c.Requests.Client)
 		p.OnConnect(c.Streams.Client)
 	}
-	c.dialect = newDialectState()
 	c.revisions = newRevisionReader(c.Requests.KV, c.dialect)
 	c.compactor = &compactor{cluster: c, changed: worker.NewSignal()}
 	c.Scheduler = schedule.New("etcd", cmp.Or(p.Heartbeat, settings.DefaultHeartbeat), c.CompactRevision)

@@ -58,7 +58,7 @@ func (c Client) close() {
 }
 
 // dial returns a client once it has reached at least one member.
-func dial(t storagebackend.TransportConfig, timeout time.Duration, limit *streamLimit) (Client, error) {
+func dial(t storagebackend.TransportConfig, timeout time.Duration, limit *streamLimit, dialect *dialectState) (Client, error) {
 	config, err := clientConfig(t, limit)
 	if err != nil {
 		return Client{}, err
@@ -68,7 +68,7 @@ func dial(t storagebackend.TransportConfig, timeout time.Duration, limit *stream
 	})}
 	// A stream passes these and then opens on its lane directly, so it is counted once.
 	c.Client, err = kubernetes.New(withOptions(config,
-		grpc.WithChainUnaryInterceptor(limitCalls(timeout), grpcMetrics().UnaryClientInterceptor()),
+		grpc.WithChainUnaryInterceptor(limitCalls(timeout), dialect.recognizeKine, grpcMetrics().UnaryClientInterceptor()),
 		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor(), c.lanes.intercept)))
 	if err == nil {
 		if err = awaitConnection(c.ActiveConnection()); err != nil {

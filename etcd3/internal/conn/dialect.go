@@ -11,6 +11,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
@@ -40,8 +41,8 @@ type statusFunc func(ctx context.Context, endpoint string) (*clientv3.StatusResp
 // Upstream keeps one verdict on progress for the whole process, which cannot tell "no" from "not yet
 // known" or one cluster from another. It is fed too, because priority and fairness prices lists by it.
 type Dialect struct {
-	// answered is set once the header of an answer has been seen, and kine if one lacked a cluster ID.
-	answered, kine bool
+	// Kine is set once the answer to a read or a write has lacked a cluster ID.
+	Kine bool
 	// confirmation is what the last confirmed watch showed. Every kine claims to be a recent etcd, but
 	// those whose progress can overtake events leave the revision out there. So does a later one when
 	// its database fails, which is why the next confirmation can clear it.
@@ -59,9 +60,6 @@ const (
 	withRevision
 	withoutRevision
 )
-
-// MayBeKine holds until an answer has shown that the server is etcd.
-func (d Dialect) MayBeKine() bool { return d.kine || !d.answered }
 
 func (d Dialect) confirmedRecent() bool { return d.confirmation == withRevision }
 
@@ -108,11 +106,20 @@ func (s *dialectState) update(change func(*Dialect)) Dialect {
 	return before
 }
 
-// noteAnswer looks at the header of a read's answer, and reports whether that came from kine.
-func (s *dialectState) noteAnswer(header *etcdserverpb.ResponseHeader) bool {
-	kine := header.GetClusterId() == 0
-	s.update(func(d *Dialect) { d.answered, d.kine = true, d.kine || kine })
-	return kine
+// recognizeKine is a grpc.UnaryClientInterceptor, as the client that stores write with drops the header.
+func (s *dialectState) recognizeKine(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, call grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	err := call(ctx, method, request, reply, conn, opts...)
+	var header *etcdserverpb.ResponseHeader
+	switch reply := reply.(type) {
+	case *etcdserverpb.RangeResponse:
+		header = reply.Header
+	case *etcdserverpb.TxnResponse:
+		header = reply.Header
+	}
+	if header != nil && header.ClusterId == 0 {
+		s.update(func(d *Dialect) { d.Kine = true })
+	}
+	return err
 }
 
 // noteConfirmation looks at the header with which a watch was confirmed.

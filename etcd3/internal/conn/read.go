@@ -74,7 +74,7 @@ func (cl *Cluster) Read(ctx context.Context, client Client, c *Cursor, limit int
 	if c.Keys.End == "" {
 		return cl.readPages(ctx, client, c, 1, visit)
 	}
-	if limit > 0 && c.Revision == 0 && cl.Dialect().kine {
+	if limit > 0 && c.Revision == 0 && cl.Dialect().Kine {
 		// Given a limit and no revision, kine names that of a later read than the keys are from.
 		var err error
 		if c.Revision, err = cl.CurrentRevision(ctx, c.Keys.Start); err != nil {
@@ -141,10 +141,13 @@ func (cl *Cluster) readStream(ctx context.Context, client Client, c *Cursor, lim
 			return err
 		}
 		dog.waiting()
-		if chunk.Header != nil {
-			if cl.dialect.noteAnswer(chunk.Header) && limit > 0 && c.Revision == 0 {
+		if chunk.Header != nil && chunk.Header.ClusterId == 0 {
+			cl.dialect.update(func(d *Dialect) { d.Kine = true })
+			if limit > 0 && c.Revision == 0 {
 				return ErrInterrupted // Only now is it known that this is kine.
 			}
+		}
+		if chunk.Header != nil {
 			complete, c.Remaining = true, chunk.Count-(c.Passed-before)
 			if c.Revision == 0 {
 				c.Revision = chunk.Header.Revision
@@ -176,9 +179,9 @@ func (cl *Cluster) readPages(ctx context.Context, client Client, c *Cursor, limi
 		if err != nil {
 			return err
 		}
-		if kine := cl.dialect.noteAnswer(page.Header); c.Revision == 0 {
+		if c.Revision == 0 {
 			c.Revision = page.Header.Revision
-			if page.More && kine && !cl.Dialect().confirmedRecent() {
+			if page.More && page.Header.ClusterId == 0 && !cl.Dialect().confirmedRecent() {
 				continue // An old kine's page can be older than it says, unless it was asked for that revision.
 			}
 		}

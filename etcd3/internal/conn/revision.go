@@ -105,7 +105,7 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	floor := line.Highest()
 	options := []clientv3.OpOption{clientv3.WithCountOnly()}
 	dialect := r.dialect.get()
-	if dialect.kine && !dialect.confirmedRecent() {
+	if dialect.Kine && !dialect.confirmedRecent() {
 		// Older kine answers for an absent key from a counter that lags, and for a range from its
 		// database. No name sorts before the exclamation mark, so the range is as good as empty.
 		// A recent kine is asked for the key, as that also makes it look for other nodes' writes.
@@ -115,7 +115,7 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if !dialect.kine && r.dialect.noteAnswer(resp.Header) {
+	if !dialect.Kine && r.dialect.get().Kine {
 		return r.read(ctx, key)
 	}
 	if resp.Header.GetRevision() <= 0 {

@@ -36,11 +36,7 @@ func (s *Store) Create(ctx context.Context, key string, obj, out runtime.Object,
 	if err != nil {
 		return err
 	}
-	w := &write{store: s, etcdKey: etcdKey, readVerb: "get"}
-	resp, err := w.put(ctx, "create", plain, 0, ttl)
-	if err == nil && !resp.Succeeded && w.absentOnKine(ctx, 0) {
-		resp, err = w.put(ctx, "create", plain, 0, ttl)
-	}
+	resp, err := (&write{store: s, etcdKey: etcdKey}).create(ctx, plain, ttl)
 	switch {
 	case err != nil:
 		return err
@@ -185,6 +181,17 @@ func (w *write) UpdateOnce(ctx context.Context, from *storage.ObjState, obj runt
 }
 
 func (w *write) DeleteOnce(ctx context.Context, from *storage.ObjState, out runtime.Object) (*storage.ObjState, bool, error) {
+	// kine reports success at any revision for a key whose deletion it has compacted. Asking afterwards
+	// whether the key was there would not do, as its NATS driver may have forgotten by then.
+	if !from.FromStorage && w.store.cluster.Dialect().Kine {
+		current, err := w.store.get(ctx, w.readVerb, w.etcdKey, 0)
+		if err != nil {
+			return from, false, err
+		}
+		if current.KV == nil || current.KV.ModRevision != from.Rev {
+			return w.conflict(ctx, current.KV, current.Revision, false)
+		}
+	}
 	start := time.Now()
 	// kine recognizes a conditional deletion or update only if it reads the key on failure.
 	resp, err := w.store.cluster.Requests.Kubernetes.OptimisticDelete(ctx, w.etcdKey, from.Rev, kubernetes.DeleteOptions{GetOnFailure: true})
@@ -194,24 +201,22 @@ func (w *write) DeleteOnce(ctx context.Context, from *storage.ObjState, out runt
 		return from, false, err
 	case !resp.Succeeded:
 		return w.conflict(ctx, resp.KV, resp.Revision, false)
-	case w.absentOnKine(ctx, resp.Revision-1):
-		return w.conflict(ctx, nil, resp.Revision, false)
 	case !w.onlyCorrupt:
 		_, err = w.store.values.decode(from.Data, resp.Revision, out)
 	}
 	return from, err == nil, err
 }
 
-// absentOnKine reports whether the store is kine, and a read shows no key at the revision, 0 being the latest.
-//
-// Compaction can make kine answer as if a deleted key were there. Deleting it succeeds once its last row
-// is gone, and creating it fails if that row goes during the call. If the read fails, kine's answer stands.
-func (w *write) absentOnKine(ctx context.Context, revision int64) bool {
-	if !w.store.cluster.Dialect().Kine {
-		return false
+// create checks a refusal by kine, which takes a deleted key to exist if that is compacted during the call.
+func (w *write) create(ctx context.Context, plain []byte, ttl uint64) (kubernetes.PutResponse, error) {
+	resp, err := w.put(ctx, "create", plain, 0, ttl)
+	if err != nil || resp.Succeeded || !w.store.cluster.Dialect().Kine {
+		return resp, err
 	}
-	resp, err := w.store.get(ctx, w.readVerb, w.etcdKey, revision)
-	return err == nil && resp.KV == nil
+	if current, err := w.store.get(ctx, "get", w.etcdKey, 0); err != nil || current.KV != nil {
+		return resp, err
+	}
+	return w.put(ctx, "create", plain, 0, ttl)
 }
 
 // put stores the value if the key is still at the expected revision, 0 meaning absent.

@@ -14,8 +14,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/apis/example"
@@ -230,7 +228,7 @@ func TestKineCreatesDuringCompaction(t *testing.T) {
 	for range 300 {
 		_, err := store.CreatePod(t.Context(), testenv.Pod("ns/a"))
 		// A compaction a moment earlier makes kine admit that it wrote nothing.
-		if status.Code(err) != codes.Unavailable {
+		if err == nil || !strings.Contains(err.Error(), "create wrote no row") {
 			expect.NoError(t, err)
 			store.MustDelete(t, "ns/a")
 		}

@@ -40,9 +40,6 @@ var (
 	stockCacher  = profile{stock: true}
 )
 
-// stockOnKine reports whether the stock store talks to kine, and so passes on what kine gets wrong.
-func (p profile) stockOnKine() bool { return testenv.OnKine() && (p.stock || p.backend) }
-
 // apply also shortens the intervals, so that everything periodic happens many times in a round.
 func (p profile) apply(s *settings.Settings) {
 	s.MemoryBudget = p.memoryBudget
@@ -119,8 +116,7 @@ type system struct {
 
 	acknowledged atomic.Int64 // a revision that a write has returned
 	stamps       atomic.Int64
-	// compacting is held for reading by each request that the stock store makes of kine. kine can
-	// refuse a creation, repeat a deletion or fail a page when a compaction comes between its queries.
+	// compacting is held for reading by the requests that a profile says must avoid a compaction.
 	compacting sync.RWMutex
 	// These belong to the test's goroutine.
 	compacted int64
@@ -138,10 +134,7 @@ func startSystem(t *testing.T, first, second profile) *system {
 		r := &replica{name: fmt.Sprintf("replica %d", i), profile: p, pinned: p.stock}
 		for _, member := range s.etcd.Members {
 			proxy := testenv.StartProxy(t, member)
-			if p.stockOnKine() {
-				// The stock store trusts the revision of a stream with a limit, which kine reads after the keys.
-				proxy.DisableRangeStream()
-			}
+			p.shieldFromKine(proxy)
 			r.proxies = append(r.proxies, proxy)
 		}
 		r.restart(t)

@@ -188,7 +188,7 @@ func listRequest(q testenv.Query) correctness.Request {
 // do sends a request to any replica, and records it.
 func (c client) do(request correctness.Request, stamp string, timeout time.Duration) correctness.Response {
 	replica := pick(c.rng, c.replicas[:]...)
-	if replica.profile.stockOnKine() {
+	if replica.profile.avoidsCompaction(request.Op) {
 		c.compacting.RLock()
 		defer c.compacting.RUnlock()
 	}

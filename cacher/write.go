@@ -8,7 +8,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 )
 
-// A write starts from the cached object, which can save reading the store. That object is only a
+// A write starts from the cached object, which saves reading the store. That object is only a
 // suggestion: the transaction compares revisions, and upstream's retry loop reads the store before it
 // lets any refusal stand.
 //

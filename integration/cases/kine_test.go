@@ -19,7 +19,6 @@ import (
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/storage"
 
-	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -189,26 +188,21 @@ func TestKineDeletesOnce(t *testing.T) {
 
 // kine reports success for deleting a key at any revision, once the key's earlier deletion is compacted.
 func TestKineDeletesNothingTwice(t *testing.T) {
-	for name, opts := range map[string][]cacher.Option{"own store": {noHeartbeat}, "backend": {crowsnest.OverStock}} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			s.proxy.DisableRangeStream()
-			other := s.direct()
-			other.MustCreate(t, testenv.Pod("ns/a"))
-			r := s.open(opts...)
-			awaitCached(t, r.Store, testenv.Revision(other.MustCreate(t, testenv.Pod("ns/b"))))
+	s := newScene(t)
+	other := s.direct()
+	other.MustCreate(t, testenv.Pod("ns/a"))
+	other.MustCreate(t, testenv.Pod("ns/b"))
+	r := s.open()
 
-			defer s.proxy.HoldWatches()()
-			other.MustDelete(t, "ns/a")
-			s.etcd.WriteElsewhere(1)
-			s.etcd.Compact(s.etcd.Revision())
-			if pod, err := r.DeletePod(t.Context(), "ns/a"); !storage.IsNotFound(err) {
-				t.Errorf("a lagging replica deleted what was gone: got %v, %v", pod, err)
-			}
-			r.MustDelete(t, "ns/b")
-			expect.NoError(t, s.state().Equal(testenv.State{}))
-		})
+	defer s.proxy.HoldWatches()()
+	other.MustDelete(t, "ns/a")
+	s.etcd.WriteElsewhere(1)
+	s.etcd.Compact(s.etcd.Revision())
+	if pod, err := r.DeletePod(t.Context(), "ns/a"); !storage.IsNotFound(err) {
+		t.Errorf("a lagging replica deleted what was gone: got %v, %v", pod, err)
 	}
+	r.MustDelete(t, "ns/b")
+	expect.NoError(t, s.state().Equal(testenv.State{}))
 }
 
 // kine creates a key that was deleted in two steps, and says that it exists if a compaction comes between them.

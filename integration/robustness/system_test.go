@@ -96,7 +96,7 @@ func (r *replica) restartWith(t *testing.T, transformer value.Transformer, backf
 	} else {
 		options := []cacher.Option{r.profile.apply}
 		if r.profile.backend {
-			options = append(options, crowsnest.OverStock)
+			options = append(options, overStockStore())
 		}
 		if backfill {
 			options = append(options, crowsnest.Backfill)

@@ -86,14 +86,6 @@ func (s *Source) Follow(ctx context.Context, account *memory.Account) *feed.Feed
 	return feed.Start(ctx, d, feed.Config{Store: name, Prefix: s.config.Prefix, Timeline: d.timeline, Account: account, LogInterval: s.config.Timeout})
 }
 
-// Delete implements storage.Interface. It withholds the suggestion, whose key may be gone by now: a store
-// on kine, for one, can report that it has deleted such a key.
-func (s *Source) Delete(ctx context.Context, key string, out runtime.Object, preconditions *storage.Preconditions,
-	validateDeletion storage.ValidateObjectFunc, _ runtime.Object, opts storage.DeleteOptions,
-) error {
-	return s.Interface.Delete(ctx, key, out, preconditions, validateDeletion, nil, opts)
-}
-
 // Decode implements feed.Source. The store has done that already.
 func (s *Source) Decode(_ context.Context, r feed.Record) (runtime.Object, error) {
 	if r.Object == nil {

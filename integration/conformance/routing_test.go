@@ -177,9 +177,13 @@ func TestWritesStartFromTheCachedObject(t *testing.T) {
 	}
 	after := proxy.Counts()
 	expect.Equal(t, "transactions", after.Txns-before.Txns, 2*objects)
+	want := 0
+	if testenv.OnKine() {
+		want = objects // one before each deletion; see TestKineDeletesNothingTwice
+	}
 	// A new store makes a read or two of its own.
-	if gets := after.Gets - before.Gets; gets >= objects/2 {
-		t.Errorf("%d writes took %d reads of etcd", 2*objects, gets)
+	if gets := after.Gets - before.Gets; gets < want || gets >= want+objects/2 {
+		t.Errorf("%d writes took %d reads of etcd, want about %d", 2*objects, gets, want)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 var notOnKine = []struct{ tests, reason string }{
 	{`^TestUpstream/.*/RunTestWatchMultiKeyTransaction$`, "kine has no transaction of several keys"},
 	{`^TestUpstream/.*/RunTestCorrectness$`, "its script expects to make revision 2, which kine uses for a key of its own"},
+	{`^TestUpstream/cacher/RunTestOptimisticConcurrency$`, "it allows no read before a deletion, which kine needs; see TestWritesStartFromTheCachedObject"},
 	{`^TestUpstream/backend/`, "the backend is the stock store: kine refuses some of its writes, and can leave its requests for progress unanswered"},
 	{`^TestLeasesAreReused/|^TestLeaseExpiryIsOneStep$`, "a lease is just a time to live, and cannot be inspected or revoked"},
 	{`^TestCompactionSurvivesLosingItsKey$`, "kine's stand-in for the compaction key cannot be deleted by that name"},

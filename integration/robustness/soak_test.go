@@ -16,6 +16,9 @@ const (
 	// The slack is for what comes and goes: etcd's raft logs, history, connections being remade.
 	heapSlack      = 6 << 20
 	goroutineSlack = 15
+	// connectionsIdle outlasts the further connections that a stream limit calls for. They have a hundred
+	// goroutines, and can be open at the end of many rounds in a row.
+	connectionsIdle = 70 * time.Second
 	// minSamples gives each quarter of the run enough rounds for a steady minimum, however short the soak.
 	minSamples = 20
 	// roundsPerMemoryCheck is how often the accounting of memory is checked, on a system of its own.
@@ -51,6 +54,9 @@ func TestSoak(t *testing.T) {
 		t.Logf("after %v: revision %d, heap %.1f MB, %d goroutines",
 			time.Since(started).Round(time.Second), s.reached(), float64(heap[len(heap)-1])/(1<<20), goroutines[len(heap)-1])
 	}
+	time.Sleep(connectionsIdle)
+	goroutines[len(goroutines)-1] = runtime.NumGoroutine()
+	t.Logf("at rest: %d goroutines", goroutines[len(goroutines)-1])
 	exercised.expectEnough(t, s)
 	if err := checkLevel(heap, heapSlack); err != nil {
 		t.Errorf("the heap, in bytes: %v", err)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -21,8 +20,6 @@ import (
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/feed"
-	"github.com/crowsnest/crowsnest/internal/share"
-	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/internal/upstream"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
@@ -35,9 +32,8 @@ const statsPatience = 30 * time.Second
 // to the store.
 type cached struct {
 	feed.Source
+	*lister
 	sessions *session.Runner
-	metrics  *telemetry.Resource
-	shared   *share.Resource
 
 	fallbacks fallbacks
 	scans     atomic.Int64 // that hold a place among the fallbacks
@@ -58,21 +54,18 @@ type cached struct {
 // decode to other objects, with new defaults or pruned fields, and no event says so. An informer
 // lists again only if the revision that it resumes from is older than the new storage's fill. So a
 // custom resource has no backfill, and its bookmarks trail the store for as long as the old storage lives.
-func (c *Cacher) newCached(r *Resource, args openArgs, source feed.Source, metrics *telemetry.Resource) *cached {
-	tuning := c.settings
+func (c *Cacher) newCached(r *Resource, args openArgs, lists *lister) *cached {
+	tuning, source, metrics := c.settings, lists.source, lists.metrics
 	s := &cached{
-		Source: source, metrics: metrics, fallbacks: c.fallbacks, refusals: c.refusals, server: c.server,
+		Source: source, lister: lists, fallbacks: c.fallbacks, refusals: c.refusals, server: c.server,
 		resourcePrefix: r.Prefix, transformed: args.config.Transformer != nil,
-		shared: share.NewResource(c.server.clients != nil && tuning.SharedBytes, r.New(), tuning.CheckSharedEvery, metrics),
 	}
 	// The registry's functions are not needed, as entries carry their labels and fields.
 	if args.indexers != nil {
 		s.listIndexes = slices.Collect(maps.Keys(*args.indexers))
 	}
 	config := watchcache.Config{
-		ObjectConfig: watchcache.ObjectConfig{
-			Resource: r.name, NewFunc: r.New, GetAttrs: r.GetAttrs, Unpacked: !tuning.Packing, Confidential: r.name == schema.GroupResource{Resource: "secrets"},
-		},
+		ObjectConfig: lists.objects,
 		WatchOptions: watchcache.WatchOptions{Prefix: r.keyPrefix(), ReadError: source.ReadError, MaxWatchers: tuning.MaxWatchers, BookmarkInterval: tuning.BookmarkInterval},
 		History: watchcache.HistoryLimits{
 			Window:    cmp.Or(tuning.HistoryWindow, args.config.EventsHistoryWindow, storagebackend.DefaultEventsHistoryWindow),

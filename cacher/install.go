@@ -24,8 +24,8 @@ import (
 // serves [Cacher.StatusHandler] at [StatusPath], behind the server's authentication and authorization.
 // It counts each client's lists and watches for that view.
 // It also ends the handler chain with a filter that answers lists, and the initial events of watches,
-// from bytes that all clients share. That applies only where it cannot change the answer: a registry
-// that declares its own List or Watch is served as before.
+// a batch at a time and from bytes that all clients share. That applies only where it cannot change the
+// answer: a registry that declares its own List is served whole, when there is memory for it.
 //
 // Of several servers that delegate to each other, only the outermost runs its handler chain.
 // Install on that one's config, and pass the others' getters to [Cacher.Wrap].
@@ -52,10 +52,13 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
 		c.server.requestTimeout.Store(int64(config.RequestTimeout))
-		if c.settings.SharedBytes {
-			api = share.Filter(api, &unwrapped{resources: c.all})
+		chain := func(api http.Handler) http.Handler {
+			return buildChain(c.withStatus(c.server.clients.Filter(api)), config)
 		}
-		return buildChain(c.withStatus(c.server.clients.Filter(api)), config)
+		if !c.settings.SharedBytes {
+			return chain(api)
+		}
+		return share.Outermost(chain(share.Filter(api, &unwrapped{resources: c.all}, c.budget.Loans())))
 	}
 	return c, nil
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/crowsnest/crowsnest/cacher/internal/route"
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
 	"github.com/crowsnest/crowsnest/internal/apilist"
-	"github.com/crowsnest/crowsnest/internal/upstream"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
@@ -67,7 +66,7 @@ func (s *cached) GetList(ctx context.Context, key string, opts storage.ListOptio
 	}
 	l, err := s.parseList(key, opts)
 	if err != nil && opts.Predicate.Continue != "" && s.sessions.Settings.Backend != nil {
-		return s.Source.GetList(ctx, key, opts, list) // The token may be one of its own.
+		return s.listFromStore(ctx, key, opts, list, nil, nil) // The token may be one of its own.
 	} else if err != nil {
 		return err
 	}
@@ -76,14 +75,12 @@ func (s *cached) GetList(ctx context.Context, key string, opts storage.ListOptio
 		func(ctx context.Context, session *session.Session) error {
 			return s.listFromCache(ctx, session, l, list)
 		},
-		func(ctx context.Context, _ *session.Session) error { return s.Source.GetList(ctx, key, opts, list) })
+		func(ctx context.Context, session *session.Session) error {
+			return s.listFromStore(ctx, key, opts, list, session, l.selector)
+		})
 }
 
 func (s *cached) listFromCache(ctx context.Context, session *session.Session, l listRequest, list runtime.Object) error {
-	items, err := apilist.Of(list)
-	if err != nil {
-		return err
-	}
 	session.Cache.Index(l.selector)
 	snapshot, err := session.Snapshot(ctx, l.Read)
 	if err != nil {
@@ -113,25 +110,8 @@ func (s *cached) listFromCache(ctx context.Context, session *session.Session, l 
 		session.Cache.Keep(snapshot)
 	}
 	stock.RecordListCacheMetrics(s.sessions.Cache.Resource, "", len(entries), len(entries))
-
-	finish := func(items apilist.Items) error { return items.Finish(l.opts, end) }
-	if l.opts.Recursive && len(entries) > 0 && s.shared.TakeList(ctx, session.Cache.Stages(entries, !l.opts.Predicate.Empty()), finish) {
-		return finish(items)
-	}
-	objects, giveBack := session.Cache.Borrow(entries)
-	if len(entries) >= minHeldLoan && upstream.EndsWithResponse(ctx) {
-		context.AfterFunc(ctx, giveBack)
-	} else {
-		defer giveBack()
-	}
-	if err := items.Set(objects); err != nil {
-		return err
-	}
-	return finish(items)
+	return s.deliver(ctx, selection{entries: entries, end: end, cache: session.Cache}, l.opts, list)
 }
-
-// minHeldLoan is the size from which a list's objects are worth sharing for as long as it is being sent.
-const minHeldLoan = 64
 
 // page selects the entries of one response.
 func (s *cached) page(ctx context.Context, snapshot *watchcache.Snapshot, l listRequest) ([]*watchcache.Entry, apilist.End) {

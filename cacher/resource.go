@@ -23,8 +23,10 @@ import (
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/quota"
+	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/internal/upstream"
+	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // Resource is one resource's storage, for code in the server's process. It lies below the
@@ -113,11 +115,14 @@ func (c *Cacher) open(r *Resource, args openArgs, withCache bool) (destroy func(
 	}
 
 	metrics, stop := telemetry.Acquire(r.name, c.budget), func() {}
+	lists := &lister{source: source, metrics: metrics, shared: share.NewResource(r.New(), c.settings.CheckSharedEvery, metrics), objects: watchcache.ObjectConfig{
+		Resource: r.name, NewFunc: r.New, GetAttrs: r.GetAttrs, Unpacked: !c.settings.Packing, Confidential: r.name == schema.GroupResource{Resource: "secrets"},
+	}}
 	if withCache {
-		s := c.newCached(r, args, source, metrics)
+		s := c.newCached(r, args, lists)
 		r.Storage, stop = s, s.stop
 	} else {
-		r.Storage = &uncached{Source: source, refusals: c.refusals, metrics: metrics, places: quota.New(c.settings.MaxWatchers, r.name.String(), "watchers")}
+		r.Storage = &uncached{Source: source, lister: lists, refusals: c.refusals, places: quota.New(c.settings.MaxWatchers, r.name.String(), "watchers")}
 	}
 	r.version, r.onDemand = versionOf(r, args.config), c.server.chainRuns.Load()
 

@@ -3,22 +3,31 @@ package cacher
 import (
 	"context"
 
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/quota"
-	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/share"
 )
 
 // uncached is a resource without a cache. Its watches are limited like a cache's, as each is a
 // stream on etcd, and where etcd limits those, a part of a connection.
 type uncached struct {
 	feed.Source
+	*lister
 	refusals *clients.RefusalLog
-	metrics  *telemetry.Resource
 	places   *quota.Quota
+}
+
+// GetList implements storage.Interface.
+func (u *uncached) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	if isBatch, err := u.shared.FillBatch(ctx, list); isBatch {
+		return err
+	}
+	return u.listFromStore(ctx, key, opts, list, nil, nil)
 }
 
 // Watch implements storage.Interface.
@@ -29,6 +38,7 @@ func (u *uncached) Watch(ctx context.Context, key string, opts storage.ListOptio
 		u.refusals.Note(ctx, u.metrics.String(), err)
 		return nil, err
 	}
+	share.TakeGzip(ctx, opts)
 	ctx, cancel := context.WithCancel(ctx)
 	context.AfterFunc(ctx, func() { u.places.Return(client) })
 	w, err := u.Source.Watch(ctx, key, opts)

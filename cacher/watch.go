@@ -12,6 +12,7 @@ import (
 	"github.com/crowsnest/crowsnest/cacher/internal/route"
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
+	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
@@ -22,6 +23,7 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	if err != nil {
 		return nil, err
 	}
+	relay := share.TakeGzip(ctx, opts)
 	if !s.holds(key) {
 		return s.Source.Watch(ctx, key, opts)
 	}
@@ -36,6 +38,7 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	request := watchcache.WatchRequest{
 		Selector:    selector,
 		After:       revision,
+		Relay:       relay,
 		Initial:     apiwatch.WantsInitialEvents(opts, revision),
 		EndBookmark: apiwatch.WantsEndBookmark(opts),
 		Bookmarks:   opts.Predicate.AllowWatchBookmarks,
@@ -44,7 +47,7 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	}
 	s.noteRead(ctx)
 	if request.Initial && opts.Recursive {
-		request.SendInitial = s.shared.TakeWatch(ctx, opts)
+		request.SendInitial = s.shared.TakeWatch(ctx)
 	}
 	// Stock waits no longer than this for anything, and so neither do the seats.
 	overdue := time.AfterFunc(s.sessions.Settings.FreshnessTimeout, request.OnStarted)

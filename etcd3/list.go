@@ -14,28 +14,48 @@ import (
 
 	"github.com/crowsnest/crowsnest/etcd3/internal/conn"
 	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
 // GetList implements storage.Interface.
 func (s *Store) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
-	return readInto(ctx, list, func(list runtime.Object) error { return s.list(ctx, key, opts, list) })
+	return readInto(ctx, list, func(list runtime.Object) error {
+		items, err := apilist.Of(list)
+		if err != nil {
+			return err
+		}
+		end, err := s.Select(ctx, key, opts, decodedItems{items})
+		if err != nil {
+			return err
+		}
+		return items.Finish(opts, end)
+	})
 }
 
-func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+// decodedItems is a feed.Selection that holds the objects themselves.
+type decodedItems struct{ apilist.Items }
+
+func (decodedItems) Recall(feed.Record) bool { return false }
+func (d decodedItems) Reset()                { d.Reserve(0) }
+
+func (d decodedItems) Add(_ context.Context, _ feed.Record, obj runtime.Object) error {
+	return d.Append(obj)
+}
+
+var _ feed.Selector = (*Store)(nil)
+
+// Select implements feed.Selector.
+func (s *Store) Select(ctx context.Context, key string, opts storage.ListOptions, items feed.Selection) (none apilist.End, _ error) {
 	prefix, err := s.etcdKey(key, opts.Recursive)
 	if err != nil {
-		return err
+		return none, err
 	}
 	ctx, end := telemetry.Trace(ctx, "List etcd3", s.resource, key)
 	defer end()
-	items, err := apilist.Of(list)
-	if err != nil {
-		return err
-	}
 	revision, resumeKey, err := storage.ValidateListOptions(prefix, versioner, opts)
 	if err != nil {
-		return err
+		return none, err
 	}
 	c := &conn.Cursor{Resource: s.resource, Keys: conn.RangeOf(prefix, opts.Recursive), Revision: revision}
 	if opts.Predicate.Limit > 0 {
@@ -47,7 +67,7 @@ func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, 
 	}
 	p := &page{store: s, predicate: opts.Predicate, items: items}
 	defer func(start time.Time) {
-		metrics.RecordStorageListMetrics(s.resource, "", int(c.Passed), p.decoded, items.Len())
+		metrics.RecordStorageListMetrics(s.resource, "", int(c.Passed), p.evaluated, items.Len())
 		metrics.RecordListLatency(s.resource, opts.Recursive && s.cluster.Dialect().CanStream(), start)
 	}(time.Now())
 
@@ -59,41 +79,38 @@ func (s *Store) list(ctx context.Context, key string, opts storage.ListOptions, 
 	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) || choseBadly(err) {
 		start.Paged = true
 		*c, *p = start, page{store: s, predicate: opts.Predicate, items: items}
-		items.Reserve(0)
+		items.Reset()
 		err = p.fill(ctx, c)
 	}
 	switch {
 	case errors.Is(err, rpctypes.ErrCompacted):
-		return expiredList(resumeKey, prefix)
+		return none, expiredList(resumeKey, prefix)
 	case errors.Is(err, rpctypes.ErrFutureRev):
 		current, _ := s.GetCurrentResourceVersion(ctx) // only for the message
-		return storage.NewTooLargeResourceVersionError(uint64(c.Revision), current, 0)
+		return none, storage.NewTooLargeResourceVersionError(uint64(c.Revision), current, 0)
 	case err != nil:
-		return err
+		return none, err
 	case len(p.failures) > 0:
-		return p.failures.err(s.resource)
+		return none, p.failures.err(s.resource)
 	}
-	if err := checkNotOlder(c.Revision, opts.ResourceVersion); err != nil {
-		return err
-	}
-	return items.Finish(opts, apilist.End{
+	return apilist.End{
 		Revision: c.Revision,
 		Prefix:   prefix,
 		LastKey:  p.lastKey,
 		More:     p.passedOver || c.Remaining > 0,
 		Total:    c.Passed + c.Remaining,
-	})
+	}, checkNotOlder(c.Revision, opts.ResourceVersion)
 }
 
 // page collects the items of one list response.
 type page struct {
 	store     *Store
 	predicate storage.SelectionPredicate
-	items     apilist.Items
+	items     feed.Selection
 
 	lastKey    string // the last key looked at
 	passedOver bool   // keys were read after the page had filled up
-	decoded    int
+	evaluated  int
 	failures   readFailures
 }
 
@@ -137,6 +154,11 @@ func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
 		if ctx.Err() != nil {
 			return storage.NewTimeoutError(p.lastKey, "request did not complete within requested timeout")
 		}
+		record := p.store.record(kv)
+		if p.items.Recall(record) {
+			p.evaluated++
+			continue
+		}
 		obj, err := p.store.values.load(ctx, p.lastKey, kv.Value, kv.ModRevision, p.store.newFunc())
 		if err != nil {
 			if err := p.failures.add(p.store.resource, p.lastKey, err); err != nil {
@@ -144,10 +166,10 @@ func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
 			}
 			continue
 		}
-		p.decoded++
+		p.evaluated++
 		matches, err := p.predicate.Matches(obj)
 		if err == nil && matches {
-			err = p.items.Append(obj)
+			err = p.items.Add(ctx, record, obj)
 		}
 		if err != nil {
 			return err

@@ -14,6 +14,7 @@ package watchcache
 import (
 	"context"
 	"iter"
+	"slices"
 	"sync"
 	"time"
 
@@ -45,6 +46,9 @@ type (
 	// Watcher is one client's watch.
 	Watcher = fanout.Watcher
 
+	// Scratch makes entries that belong to one list.
+	Scratch = entry.Scratch
+
 	// ObjectConfig, HistoryLimits and WatchOptions are the parts of a Config.
 	ObjectConfig  = entry.Config
 	HistoryLimits = history.Limits
@@ -63,6 +67,14 @@ func NewSelector(key string, recursive bool, predicate storage.SelectionPredicat
 func NewUnreadable(key string, revision int64, stored []byte, err error) *Entry {
 	return entry.NewUnreadable(key, revision, stored, err)
 }
+
+// NewScratch returns one for a list. onMismatch is called if packing fails a check.
+func NewScratch(config ObjectConfig, onMismatch func()) *Scratch {
+	return entry.NewScratch(config, onMismatch)
+}
+
+// Objects yields readable entries as the store of encoded bytes takes them.
+func Objects(entries []*Entry) iter.Seq[encoded.Object] { return entry.Objects(slices.Values(entries)) }
 
 // Failures yields the key and error of each entry that is unreadable.
 func Failures(entries iter.Seq[*Entry]) iter.Seq2[string, error] { return entry.Failures(entries) }

@@ -2,15 +2,12 @@ package watchcache
 
 import (
 	"context"
-	"iter"
-	"slices"
 
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/memory"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
-	"github.com/crowsnest/crowsnest/watchcache/internal/entry"
 	"github.com/crowsnest/crowsnest/watchcache/internal/selector"
 	"github.com/crowsnest/crowsnest/watchcache/internal/snapshot"
 )
@@ -32,11 +29,8 @@ func (c *Cache) Rewind(revision int64, sel *Selector, limit int64) *Snapshot {
 // Keep says that the snapshot's revision will be asked for again soon.
 func (c *Cache) Keep(s *Snapshot) { c.snapshots.Keep(s) }
 
-// Stages divides readable entries, in key order, for sending from shared bytes. filtered says that a
-// selector chose among their neighbours.
-func (c *Cache) Stages(entries []*Entry, filtered bool) iter.Seq[encoded.Stage] {
-	return c.encoded.Stages(entry.Objects(slices.Values(entries)), filtered)
-}
+// Encoded has the bytes of the cache's entries.
+func (c *Cache) Encoded() *encoded.Store { return c.encoded }
 
 // Borrow returns the entries' decoded objects, which must not be modified. Other lists get the same
 // ones until giveBack is called.

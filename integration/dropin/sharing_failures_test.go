@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"github.com/spf13/pflag"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
 
 	"github.com/crowsnest/crowsnest/cacher"
@@ -32,6 +34,17 @@ func (s *server) expectAborted(t *testing.T, r request) {
 	if n, err := io.Copy(io.Discard, body); err == nil || ctx.Err() != nil || h.Code != http.StatusOK {
 		t.Errorf("%v: status %d, and %d bytes ended with %v; want an aborted 200", r, h.Code, n, err)
 	}
+}
+
+// expectBrokenOff expects a watch to end with an error that makes its client start over.
+func (s *server) expectBrokenOff(t *testing.T, r request) {
+	t.Helper()
+	events := strings.Split(strings.TrimSpace(s.must(t, r).Body), "\n")
+	last := decode[struct {
+		Type   watch.EventType
+		Object metav1.Status
+	}](t, events[len(events)-1])
+	expect.Equal(t, "the last event", fmt.Sprint(last.Type, " ", last.Object.Code), "ERROR 410")
 }
 
 func TestAFailureInMidResponseAbortsIt(t *testing.T) {
@@ -61,8 +74,11 @@ func TestAFailureInMidResponseAbortsIt(t *testing.T) {
 	last := len(pods) - 1
 	for _, fail := range []func() error{refuse, func() error { panic("this Pod is too much") }} {
 		failAt(last, fail)
-		for _, r := range []request{get(allPods), zipped(allPods), get(allPods + "?watch=true"), zipped(allPods + watchList)} {
+		for _, r := range []request{get(allPods), zipped(allPods)} {
 			s.expectAborted(t, r)
+		}
+		for _, r := range []request{get(allPods + "?watch=true"), zipped(allPods + watchList)} {
+			s.expectBrokenOff(t, r)
 		}
 	}
 
@@ -153,7 +169,7 @@ func TestAMismatchEndsSharing(t *testing.T) {
 
 		converted.set(func(pod *examplev1.Pod) error { pod.Spec.Hostname = "changed"; return nil })
 		if strings.Contains(r.path, "watch") {
-			s.expectAborted(t, r)
+			s.expectBrokenOff(t, r)
 		}
 		expect.Equal(t, "Pods as the encoder now has them", strings.Count(s.mustRead(t, r).Body, "changed"), 100)
 		expect.Equal(t, "Pods encoded for a later list", converted.during(func() { s.must(t, get(allPods)) }), 100)

@@ -16,7 +16,7 @@ const chunkLen = 32
 
 // chunk is the bytes of a few objects in one format. It never changes, and has one of three layouts:
 //
-//   - A frame is the plain bytes of one object in data, and has no spans.
+//   - A frame is the plain bytes of one object in data, or the deflated ones in a block, and has no spans.
 //   - In data, the first item is compressed by itself, and is the dictionary of the others, which as
 //     its neighbours tend to resemble it. Any one is read back in microseconds.
 //   - In a block, the items and their separators are deflated together, which takes less memory. An
@@ -161,4 +161,20 @@ func (r *reader) decode(it item, room []byte) (_ []byte, err error) {
 		decode = r.dict.Decode
 	}
 	return decode(room, it.chunk.compressed(it.index))
+}
+
+// readAll returns the items as parts of buf, which must be empty.
+func readAll(items []item, buf *bytes.Buffer) ([][]byte, error) {
+	r := getReader()
+	defer putReader(r)
+	for _, it := range items {
+		if err := r.read(it, buf); err != nil {
+			return nil, err
+		}
+	}
+	texts := make([][]byte, len(items))
+	for i, it := range items {
+		texts[i] = buf.Next(it.size())
+	}
+	return texts, nil
 }

@@ -3,7 +3,7 @@
 //
 // Bytes are kept in chunks (chunk.go), each of a few objects in one format. There are three ways to ask:
 //
-//	Store.WriteFrame  one watch event, whose frame is a chunk of one
+//	Store.WriteFrame  one watch event, whose frame is a chunk of one, and another if it is deflated
 //	FrameSet          the frames of some initial events, one at a time, from a compressed chunk
 //	Sender            a whole list or watch-list, one Stage at a time
 //

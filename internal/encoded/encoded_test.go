@@ -102,10 +102,10 @@ func (w *world) send(ctx context.Context, encode Encoder, objects []Object, filt
 	out, sender := NewOutput(&wire, zipped), (Sender{Format: Format{ID: "text", Separator: ",", Encode: encode}, Meter: w})
 	for stage := range w.Stages(slices.Values(objects), filtered) {
 		before := out.Size()
-		if err := sender.Send(ctx, stage, out); err != nil {
+		if err := sender.Send(ctx, "", stage, out); err != nil {
 			return err
 		}
-		if size, err := sender.Size(ctx, stage, zipped); err != nil || size != out.Size()-before {
+		if size, err := sender.Size(ctx, stage, zipped); err != nil || size-int64(len(",")) != out.Size()-before {
 			return fmt.Errorf("sent %d bytes, and measured %d: %w", out.Size()-before, size, err)
 		}
 		out.add([]byte(","))

@@ -8,10 +8,12 @@ import (
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
 const (
-	// maxFrames bounds the frames of one object, as clients choose the encodings. Further ones are
+	// maxFrames bounds the frames of one object, plain or deflated, as clients choose the encodings. Further ones are
 	// made for each client.
 	maxFrames = 16
 	// maxSetWeight bounds a FrameSet, of which a client that stops reading holds the one that it is in,
@@ -19,40 +21,57 @@ const (
 	maxSetWeight = 1 << 20
 )
 
-// WriteFrame writes an object's event, which render produces if no frame is at hand. deleted says
-// that it is the event which removes the object. A frame goes out in a single Write, because framers
-// and websockets make a message of each.
-func (s *Store) WriteFrame(slot *Slot, id runtime.Identifier, deleted bool, render func(io.Writer) error, w io.Writer) (err error) {
-	role := asFrame
-	if deleted {
-		role = asDeletedFrame
+// Event names the frame of one event.
+type Event struct {
+	Slot    *Slot
+	Encoder runtime.Identifier
+	// Deleted says that it is the event which removes the object.
+	Deleted bool
+}
+
+// WriteFrame writes an event, which render produces if no frame is at hand. A frame goes out in a single
+// Write, because framers and websockets make a message of each. relay is nil unless the watch is compressed.
+func (s *Store) WriteFrame(e Event, render func(io.Writer) error, w io.Writer, relay *Relay) error {
+	plain, deflated := asFrame, asDeflatedFrame
+	if e.Deleted {
+		plain, deflated = asDeletedFrame, asDeflatedDeletedFrame
 	}
-	frame := s.load(slot.find(string(id), role))
-	if frame != nil {
-		s.config.FrameHits.Add(1)
-	} else if frame, err = s.makeFrame(slot, newCached(string(id), role), render); err != nil {
+	count := s.config.FrameHits
+	frame, err := s.frame(e, plain, func() (*chunk, error) {
+		var buf bytes.Buffer
+		count = s.config.FrameMisses
+		err := render(&buf)
+		return &chunk{data: buf.Bytes()}, err
+	})
+	if count.Add(1); err != nil {
 		return err
+	}
+	if relay != nil {
+		small, _ := s.frame(e, deflated, func() (*chunk, error) { return &chunk{block: gzipjoin.Deflate(nil, frame.data)}, nil })
+		relay.passing.Store(&relayed{plain: frame.data, deflated: small.block})
+		defer relay.passing.Store(nil)
 	}
 	_, err = w.Write(frame.data)
 	return err
 }
 
-// makeFrame renders into memory, so that those who wait for the frame never wait for a socket.
-func (s *Store) makeFrame(slot *Slot, c *cached, render func(io.Writer) error) (frame *chunk, err error) {
-	if other := s.claim(slot, c, 0); other != nil {
+// frame finds a chunk or has it built. That happens in memory, so that those who wait for it never wait for a socket.
+func (s *Store) frame(e Event, role role, build func() (*chunk, error)) (frame *chunk, err error) {
+	if frame = s.load(e.Slot.find(string(e.Encoder), role)); frame != nil {
+		return frame, nil
+	}
+	c := newCached(string(e.Encoder), role)
+	if other := s.claim(e.Slot, c, 0); other != nil {
 		// If the other client fails, that may be of its own making.
 		if frame, _ = s.await(context.Background(), other); frame != nil {
-			s.config.FrameHits.Add(1)
 			return frame, nil
 		}
 	}
 	defer func() { s.complete(c, frame, nil) }()
-	s.config.FrameMisses.Add(1)
-	var buf bytes.Buffer
-	if err := render(&buf); err != nil {
+	if frame, err = build(); err != nil {
 		return nil, err
 	}
-	return &chunk{data: buf.Bytes()}, nil
+	return frame, nil
 }
 
 func (slot *Slot) frames() (n int) {

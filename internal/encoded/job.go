@@ -240,17 +240,11 @@ func (j *job) makeBlocks(ctx context.Context) error {
 }
 
 func (j *job) deflate(items []item) (*chunk, error) {
-	plain, r := getBuffer(), getReader()
+	plain := getBuffer()
 	defer putBuffer(plain)
-	defer putReader(r)
-	for _, it := range items {
-		if err := r.read(it, plain); err != nil {
-			return nil, err
-		}
-	}
-	texts := make([][]byte, len(items))
-	for i, it := range items {
-		texts[i] = plain.Next(it.size())
+	texts, err := readAll(items, plain)
+	if err != nil {
+		return nil, err
 	}
 	return newBlock(texts, j.Separator), nil
 }

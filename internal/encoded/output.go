@@ -20,6 +20,9 @@ var ErrWrite = errors.New("writing to the client")
 // or is flushed, and after that holds no buffer. After an error it writes nothing more. One that is
 // to stay incomplete is just dropped.
 type Output struct {
+	// Relay may be nil. The frames that it has are not compressed again.
+	Relay *Relay
+
 	w      io.Writer
 	gzip   bool
 	member gzipjoin.Member
@@ -43,9 +46,17 @@ func NewOutput(w io.Writer, gzip bool) *Output { return &Output{w: w, gzip: gzip
 // Size is the number of bytes so far, before compression.
 func (o *Output) Size() int64 { return o.size }
 
-// Write adds bytes that are not in the store. It returns the first error that the output has had.
+// Err is the first error that the output has had.
+func (o *Output) Err() error { return o.err }
+
+// Write adds plain bytes. It returns the first error that the output has had.
 func (o *Output) Write(p []byte) (int, error) {
-	if o.add(p); o.err != nil {
+	if deflated := o.Relay.deflated(p); deflated != nil {
+		o.addBlock(deflated)
+	} else {
+		o.add(p)
+	}
+	if o.err != nil {
 		return 0, o.err
 	}
 	return len(p), nil

@@ -85,6 +85,11 @@ func (s *Store) Stages(objects iter.Seq[Object], filtered bool) iter.Seq[Stage] 
 	}
 }
 
+// Batches yields consecutive objects of up to a weight, or single ones that are heavier.
+func Batches(objects iter.Seq[Object], maxWeight int) iter.Seq2[[]Object, int] {
+	return split(objects, weigh, maxWeight, math.MaxInt)
+}
+
 // runs starts one at each object whose hash is the least within reach on both sides, so pages and
 // namespaces agree on all but their first and last. A stretch that is too heavy makes several.
 func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {

@@ -10,8 +10,12 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// ErrMismatch means that shared bytes are not, or would not be, what the encoder gives.
-var ErrMismatch = errors.New("shared bytes differ from the encoder's")
+var (
+	// ErrMismatch means that shared bytes are not, or would not be, what the encoder gives.
+	ErrMismatch = errors.New("shared bytes differ from the encoder's")
+	// ErrNoEncoder is for an Encoder to return once it is out of reach. The bytes that it has made stay good.
+	ErrNoEncoder = errors.New("the server does not serve the resource in this way any more")
+)
 
 // Meter follows the work of the senders of one resource. It is called concurrently.
 type Meter interface {
@@ -25,16 +29,18 @@ type Meter interface {
 type Sender struct {
 	Format Format
 	Meter  Meter
+	// Sent, unless it is nil, learns the length of each object that has been written.
+	Sent func(size int)
 }
 
-// Size returns the length of the stage's objects, with the separators between them. gzip says
+// Size returns the length of the stage's objects, with a separator for each. gzip says
 // how they are likely to be sent.
 func (s Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error) {
 	j := s.job(stage, true)
 	if err := j.loadItems(ctx, gzip); err != nil {
 		return 0, err
 	}
-	size := -len(j.Separator)
+	size := 0
 	for _, p := range j.parts {
 		if p.whole != nil {
 			size += len(j.Separator) + p.whole.block.Size()
@@ -46,8 +52,8 @@ func (s Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error)
 	return int64(size), nil
 }
 
-// Send writes the stage's objects, with separators between them. It writes none unless it has them all.
-func (s Sender) Send(ctx context.Context, stage Stage, out *Output) error {
+// Send writes lead, and then the stage's objects with separators between them. It writes nothing unless it has them all.
+func (s Sender) Send(ctx context.Context, lead string, stage Stage, out *Output) error {
 	j := s.job(stage, out.gzip)
 	err := j.loadItems(ctx, out.gzip)
 	if err == nil && out.gzip {
@@ -61,8 +67,7 @@ func (s Sender) Send(ctx context.Context, stage Stage, out *Output) error {
 	}
 	r := getReader()
 	defer putReader(r)
-	var separator []byte
-	between := []byte(j.Separator)
+	separator, between := []byte(lead), []byte(j.Separator)
 	for _, p := range j.parts {
 		if p.whole != nil {
 			out.add(separator)
@@ -77,8 +82,31 @@ func (s Sender) Send(ctx context.Context, stage Stage, out *Output) error {
 		if out.err != nil {
 			break
 		}
+		if s.Sent != nil {
+			p.sizes(s.Sent)
+		}
 	}
 	return out.err
+}
+
+func (p *part) sizes(each func(int)) {
+	if p.whole != nil {
+		for _, s := range p.whole.spans {
+			each(int(s.size))
+		}
+	}
+	for _, it := range p.items {
+		each(it.size())
+	}
+}
+
+// Read returns the bytes of each of a few objects, as parts of buf.
+func (s Sender) Read(ctx context.Context, store *Store, objects []Object, buf *bytes.Buffer) ([][]byte, error) {
+	j := s.job(Stage{store: store, runs: []run{{objects: objects}}}, false)
+	if err := j.loadItems(ctx, false); err != nil {
+		return nil, err
+	}
+	return readAll(j.parts[0].items, buf)
 }
 
 func (s Sender) job(stage Stage, useBlocks bool) *job {
@@ -97,7 +125,9 @@ func (j *job) check(p part) error {
 	i := rand.IntN(len(p.objects))
 	var scratch, kept bytes.Buffer
 	fresh, err := j.encode([]runtime.Object{p.objects[i].Object()}, &scratch)
-	if err != nil {
+	if errors.Is(err, ErrNoEncoder) {
+		return nil
+	} else if err != nil {
 		return err
 	}
 	var same bool

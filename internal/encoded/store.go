@@ -29,15 +29,18 @@ type role uint8
 const (
 	asFrame        role = iota // the object's own event
 	asDeletedFrame             // the event that removes it, which has a later revision
-	asInitialFrame             // its initial event, in a FrameSet
-	asItem                     // its bytes for a Sender
-	asBlock                    // the run that starts with it
+	// These are the same two, for gzip clients.
+	asDeflatedFrame
+	asDeflatedDeletedFrame
+	asInitialFrame // its initial event, in a FrameSet
+	asItem         // its bytes for a Sender
+	asBlock        // the run that starts with it
 	// asPartialBlock is a run that is peculiar to one selection. It has a role of its own, so that no
 	// selector can push out what everyone uses.
 	asPartialBlock
 )
 
-func (r role) isFrame() bool { return r <= asDeletedFrame }
+func (r role) isFrame() bool { return r <= asDeflatedDeletedFrame }
 
 // Config describes a Store.
 type Config struct {
@@ -120,8 +123,14 @@ func (s *Store) Retire(slot *Slot) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.unlink(slot, func(*ref) bool { return true })
-	slot.refs.Store(retired)
+	slot.Retire()
 }
+
+// Retire is for an object that no store knows, and must come before any use.
+func (slot *Slot) Retire() { slot.refs.Store(retired) }
+
+// Confidential reports whether the bytes of lists are made anew for each.
+func (s *Store) Confidential() bool { return s.config.Confidential }
 
 // Sweep evicts what is idle. It is for one goroutine at a time.
 func (s *Store) Sweep() {

@@ -7,42 +7,40 @@ import (
 	"slices"
 )
 
-type jsonEnvelope struct{ head, tail []byte }
+// jsonEnvelope leaves each indented item the line break before it.
+type jsonEnvelope struct{ text }
 
-// JSON reads the envelope of an empty list in compact JSON, which ends with its only newline.
-func JSON(empty []byte) (Envelope, error) {
-	if !bytes.HasSuffix(empty, []byte("\n")) {
+func readJSON(empty []byte) (Envelope, error) {
+	if !json.Valid(empty) {
 		return nil, ErrIncomplete
 	}
-	if members, ok := bytes.CutPrefix(empty, []byte("{")); ok {
-		const name = `"items":`
-		for at := 0; at < len(members); {
-			end := at + elementLength(members[at:])
-			if member := string(members[at:end]); member == name+"[]" || member == name+"null" {
-				return jsonEnvelope{
-					head: slices.Concat([]byte("{"), members[:at], []byte(name+"[")),
-					tail: slices.Concat([]byte("]"), members[end:]),
-				}, nil
-			}
-			at = end + 1
+	members, isObject := bytes.CutPrefix(empty, []byte("{"))
+	for at := 0; isObject && at < len(members); {
+		end := at + elementLength(members[at:])
+		member := bytes.TrimRight(members[at:end], "\n")
+		label, value, _ := bytes.Cut(member, []byte(":"))
+		indent, name, _ := bytes.Cut(bytes.TrimSuffix(label, []byte(`"`)), []byte(`"`))
+		if value = bytes.TrimSpace(value); (string(name) == itemsMember || string(name) == rowsMember) && (string(value) == "[]" || string(value) == "null") {
+			end = at + len(member)
+			return jsonEnvelope{text{
+				head:   slices.Concat([]byte("{"), members[:end-len(value)], []byte("[")),
+				tail:   slices.Concat(indent, []byte("]"), members[end:]),
+				traits: Traits{Separator: ",", Table: string(name) == rowsMember, Indented: len(indent) > 0},
+			}}, nil
 		}
+		at = end + 1
 	}
-	return nil, fmt.Errorf("%w: it has no empty member called items", ErrLayout)
+	return nil, errNoPlace
 }
 
-func (e jsonEnvelope) Head(int64) []byte { return e.head }
-func (jsonEnvelope) NeedsSize() bool     { return false }
-func (jsonEnvelope) Separator() string   { return "," }
-func (e jsonEnvelope) Tail() []byte      { return e.tail }
-
 func (e jsonEnvelope) Items(list []byte) (items [][]byte, err error) {
-	rest, hasHead := bytes.CutPrefix(list, e.head)
-	rest, hasTail := bytes.CutSuffix(rest, e.tail)
-	if !hasHead || !hasTail {
-		if !json.Valid(list) {
-			return nil, ErrIncomplete
+	rest, ok := e.inside(list)
+	if !ok {
+		// A convertor may give no row for any of a few objects.
+		if other, err := readJSON(list); err == ErrIncomplete || err == nil && bytes.Equal(other.Head(0, 0), e.head) && bytes.Equal(other.Tail(), e.tail) {
+			return nil, err
 		}
-		return nil, fmt.Errorf("%w: its envelope depends on its items", ErrShape)
+		return nil, errOtherEnvelope
 	}
 	for len(rest) > 0 {
 		n := elementLength(rest)

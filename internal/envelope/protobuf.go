@@ -12,75 +12,77 @@ import (
 const (
 	magic = "k8s\x00"
 
-	rawField   protowire.Number = 2 // of runtime.Unknown
-	lastField  protowire.Number = 4
-	metaField  protowire.Number = 1 // of a list
-	itemsField protowire.Number = 2
+	rawField  protowire.Number = 2 // of runtime.Unknown
+	lastField protowire.Number = 4
 )
 
 type protobufEnvelope struct {
 	// before ends with the tag of Raw, and after follows its value.
 	before, after []byte
-	// listMeta is the value of Raw in an empty list.
-	listMeta []byte
+	// The value of Raw is first, the items, and last. One of the two is the list's metadata.
+	first, last []byte
+	itemsField  protowire.Number
 }
 
-// Protobuf reads the envelope of an empty list in Kubernetes' protobuf encoding.
-func Protobuf(empty []byte) (Envelope, error) {
-	e, err := unwrap(empty)
+// readProtobuf takes a list to have the fields 1 and 2, which are written in that order.
+func readProtobuf(empty []byte) (Envelope, error) {
+	e, raw, err := unwrap(empty)
 	if err != nil {
 		return nil, err
 	}
-	// Fields are written in the order of their numbers, so any other could follow the items.
-	if number, _, n := field(e.listMeta); number != metaField || n != len(e.listMeta) {
-		return nil, fmt.Errorf("%w: it has other fields than %d beside its items", ErrLayout, metaField)
+	switch number, _, n := field(raw); {
+	case n == len(raw) && number == 1:
+		e.first, e.itemsField = raw, 2
+	case n == len(raw) && number == 2:
+		e.last, e.itemsField = raw, 1
+	default:
+		return nil, fmt.Errorf("%w: it has other fields than its metadata beside its items", ErrLayout)
 	}
 	return e, nil
 }
 
-// unwrap finds Raw in a list, and takes all of it for listMeta.
-func unwrap(list []byte) (e protobufEnvelope, err error) {
+// unwrap finds Raw in a list.
+func unwrap(list []byte) (e protobufEnvelope, raw []byte, err error) {
 	if len(list) >= len(magic) && !bytes.HasPrefix(list, []byte(magic)) {
-		return e, fmt.Errorf("%w: it lacks the magic number", ErrLayout)
+		return e, nil, fmt.Errorf("%w: it lacks the magic number", ErrLayout)
 	}
 	for at := len(magic); at < len(list); {
 		number, value, n := field(list[at:])
 		switch {
 		case n < 0:
-			return e, ErrIncomplete
+			return e, nil, ErrIncomplete
 		case number == rawField:
-			e = protobufEnvelope{before: list[:at+protowire.SizeTag(rawField)], listMeta: value, after: list[at+n:]}
+			e.before, raw, e.after = list[:at+protowire.SizeTag(rawField)], value, list[at+n:]
 		case number == lastField && e.before != nil:
-			return e, nil
+			return e, raw, nil
 		}
 		at += n
 	}
-	return e, ErrIncomplete
+	return e, nil, ErrIncomplete
 }
 
-func (e protobufEnvelope) Head(size int64) []byte {
-	return slices.Concat(e.before, protowire.AppendVarint(nil, uint64(len(e.listMeta))+uint64(size)), e.listMeta)
+func (e protobufEnvelope) Head(_ int, size int64) []byte {
+	return slices.Concat(e.before, protowire.AppendVarint(nil, uint64(len(e.first)+len(e.last))+uint64(size)), e.first)
 }
 
-func (protobufEnvelope) NeedsSize() bool   { return true }
-func (protobufEnvelope) Separator() string { return "" }
-func (e protobufEnvelope) Tail() []byte    { return e.after }
+func (e protobufEnvelope) Tail() []byte { return slices.Concat(e.last, e.after) }
+func (protobufEnvelope) Traits() Traits { return Traits{NeedsSize: true} }
 
 // Items leaves each item its tag and length.
 func (e protobufEnvelope) Items(list []byte) (items [][]byte, err error) {
 	rest, hasHead := bytes.CutPrefix(list, e.before)
 	raw, n := protowire.ConsumeBytes(rest)
-	raw, hasMeta := bytes.CutPrefix(raw, e.listMeta)
+	raw, hasMeta := text{head: e.first, tail: e.last}.inside(raw)
 	if !hasHead || n < 0 || !hasMeta || !bytes.Equal(rest[n:], e.after) {
-		if _, err := unwrap(list); err != nil {
+		if _, _, err := unwrap(list); err != nil {
 			return nil, err
 		}
-		return nil, fmt.Errorf("%w: its envelope depends on its items", ErrShape)
+		return nil, errOtherEnvelope
 	}
 	for len(raw) > 0 {
 		number, _, n := field(raw)
-		if n < 0 || number != itemsField {
-			return nil, fmt.Errorf("%w: its items are not field %d", ErrLayout, itemsField)
+		if n < 0 || number != e.itemsField {
+			return nil, fmt.Errorf("%w: its items are not field %d", ErrLayout, e.itemsField)
 		}
 		items, raw = append(items, raw[:n]), raw[n:]
 	}

@@ -31,13 +31,19 @@ const (
 type Budget struct {
 	limit          int64
 	used, incoming atomic.Int64
+	loans          Loans
 
 	mu        sync.Mutex // guards evictable
 	evictable []*Account
 }
 
 // NewBudget returns a budget of limit bytes.
-func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
+func NewBudget(limit int64) *Budget {
+	return &Budget{limit: limit, loans: Loans{room: limit / loanShare}}
+}
+
+// Loans is the bound on what requests hold outside the budget.
+func (b *Budget) Loans() *Loans { return &b.loans }
 
 // Limit is as given to NewBudget.
 func (b *Budget) Limit() int64 { return b.limit }

@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/internal/apilist"
+	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
@@ -19,19 +22,20 @@ import (
 // more, below the filters, and storage answers it with just those objects.
 type batchEncoder struct {
 	list   *takenList
-	accept string
-	// around is what read made of the client's own, empty list.
-	read   func(empty []byte) (envelope.Envelope, error)
+	choice upstream.Choice
 	around envelope.Envelope
 }
 
+// filler returns the objects of a batch that has reached a store.
+type filler func(*Resource) []runtime.Object
+
 // batch is one such request.
 type batch struct {
-	objects []runtime.Object
-	finish  func(apilist.Items) error
-	// These are set by the store that answers.
-	filled   bool
-	filledBy *Resource
+	fill   filler
+	finish func(apilist.Items) error
+	// reached is the store that answers. Whatever else is listed with the batch's context, as a Table's
+	// convertor may do, is no part of it.
+	reached atomic.Pointer[Resource]
 }
 
 type batchKey struct{}
@@ -39,25 +43,25 @@ type batchKey struct{}
 // FillBatch answers a GetList that is there only to have objects encoded, and reports whether it is one.
 func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, error) {
 	b, ok := ctx.Value(batchKey{}).(*batch)
-	if !ok {
+	if !ok || b.reached.Load() != nil {
 		return false, nil
 	}
 	if !upstream.IsPlain(upstream.ListCalls) {
 		return true, errors.New("the resource's registry was replaced in the middle of a list")
 	}
+	b.reached.Store(r)
 	items, err := apilist.Of(list)
 	if err == nil {
-		err = items.Set(b.objects)
+		err = items.Set(b.fill(r))
 	}
 	if err != nil {
 		return true, err
 	}
-	b.filled, b.filledBy = true, r
 	return true, b.finish(items)
 }
 
-// encode is an encoded.Encoder.
-func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
+// encodeToKeep is an encoded.Encoder.
+func (e batchEncoder) encodeToKeep(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
 	versions := make([]string, len(objects))
 	for i, obj := range objects {
 		object, err := meta.Accessor(obj)
@@ -66,42 +70,46 @@ func (e batchEncoder) encode(objects []runtime.Object, scratch *bytes.Buffer) ([
 		}
 		versions[i] = object.GetResourceVersion()
 	}
-	redefined, err := e.serve(objects, scratch)
-	around := e.around
-	if err == nil && redefined {
-		// The new definition may give lists another kind.
-		var empty bytes.Buffer
-		if _, err = e.serve(nil, &empty); err == nil {
-			around, err = e.read(empty.Bytes())
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	items, err := around.Items(scratch.Bytes())
-	if err != nil {
-		return nil, err
-	}
+	items, err := e.encode(objects, scratch)
 	// The conversion of a list is free to sort it, and then bytes would be filed under the wrong object.
-	for i := range min(len(items), len(versions)) {
-		if !bytes.Contains(items[i], []byte(versions[i])) {
-			return nil, fmt.Errorf("%w: its items do not keep their order", envelope.ErrShape)
-		}
+	if err == nil && !slices.EqualFunc(items, versions, func(item []byte, version string) bool { return bytes.Contains(item, []byte(version)) }) {
+		return nil, fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
 	}
-	return items, nil
+	return items, err
 }
 
-// serve has a list of the objects written to body, and reports whether that went through another store.
-func (e batchEncoder) serve(objects []runtime.Object, body *bytes.Buffer) (redefined bool, err error) {
-	b := &batch{objects: objects, finish: e.list.finish}
-	response := &recorder{Buffer: body, header: http.Header{}}
-	x := e.list.x
-	x.api.ServeHTTP(response, upstream.BatchRequest(context.WithValue(x.req.Context(), batchKey{}, b), x.req, e.accept))
-	if redefined = b.filled && b.filledBy != e.list.resource; redefined {
-		e.list.redefined.Store(true)
+// encode returns the items that the server makes of the objects, as parts of body.
+func (e batchEncoder) encode(objects []runtime.Object, body *bytes.Buffer) ([][]byte, error) {
+	return e.encodeWith(body, func(*Resource) []runtime.Object { return objects })
+}
+
+func (e batchEncoder) encodeWith(body *bytes.Buffer, fill filler) ([][]byte, error) {
+	redefined, err := e.serve(body, fill)
+	if err != nil {
+		return nil, err
 	}
-	if response.status != http.StatusOK || !b.filled {
-		return redefined, fmt.Errorf("the server could not encode %d objects: status %d", len(objects), response.status)
+	items, err := e.around.Items(body.Bytes())
+	// A new definition may give lists another kind, and the same columns other cells.
+	if redefined && (errors.Is(err, envelope.ErrShape) || e.around.Traits().Table) {
+		return nil, encoded.ErrNoEncoder
+	}
+	return items, err
+}
+
+// serve has a list written to body, and reports whether that went through another store.
+func (e batchEncoder) serve(body *bytes.Buffer, fill filler) (redefined bool, err error) {
+	x, b := e.list.x, &batch{fill: fill, finish: e.list.Finish}
+	response := &recorder{Buffer: body, header: http.Header{}}
+	upstream.ServeUncounted(x.api, response, upstream.BatchRequest(context.WithValue(x.req.Context(), batchKey{}, b), x.req, e.choice))
+	reached := b.reached.Load()
+	if reached == nil {
+		return false, fmt.Errorf("%w: status %d", encoded.ErrNoEncoder, response.status)
+	}
+	if redefined = reached != e.list.resource; redefined {
+		e.list.blameless.Store(true)
+	}
+	if response.status != http.StatusOK {
+		return redefined, fmt.Errorf("the server could not encode a batch: status %d", response.status)
 	}
 	return redefined, nil
 }

@@ -11,15 +11,17 @@ const (
 	distrusted
 	// audited is for a request whose response body goes to the audit log.
 	audited
-	// otherFormat is for a Table, YAML, CBOR, indented JSON or a websocket.
+	// otherFormat is for a Table, YAML, CBOR, indented JSON or a websocket. A list of these is cut into batches all the same.
 	otherFormat
 	// notPlain is for a registry or a handler that could change what storage returns.
 	notPlain
+	// repeated is for a list that was taken, and had to start over on the ordinary path. It counts a second time.
+	repeated
 )
 
 // String is the label in metrics.
 func (o outcome) String() string {
-	return [...]string{"shared", "mismatch", "audit", "format", "registry"}[o]
+	return [...]string{"shared", "mismatch", "audit", "format", "registry", "repeated"}[o]
 }
 
 // facts is what the decision needs to know of a request that has reached a cache.
@@ -37,11 +39,11 @@ func decide(f facts) outcome {
 		return distrusted
 	case !f.plain:
 		return notPlain
-	// Events are never indented, and never audited.
-	case f.format.Accept == "" || f.websocket || f.format.Pretty && !f.watch:
-		return otherFormat
+	// Events are never audited, and never indented.
 	case f.auditsBody && !f.watch:
 		return audited
+	case f.format.Accept == "" || f.websocket || f.format.Pretty && !f.watch:
+		return otherFormat
 	}
 	return shared
 }

@@ -4,23 +4,27 @@ import (
 	"context"
 	"maps"
 	"net/http"
+	"sync/atomic"
+	"time"
 
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/endpoints/responsewriter"
 
+	"github.com/crowsnest/crowsnest/internal/memory"
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
-// exchange is one client's list or watch. Its fields do not change once it is in a context.
+// exchange is one client's list, watch or deletion of a collection. Its fields do not change once it is in a context.
 type exchange struct {
 	// api is what the filter passes requests to.
 	api  http.Handler
 	req  *http.Request // as it was passed on
 	info *request.RequestInfo
 	w    http.ResponseWriter // as it came in
-	// One of these is set, and is what the server writes to.
+	// The server writes to one of these. Neither is set for a list that must not be taken.
 	list  *listWriter
 	watch *watchWriter
+	loan  *memory.Loan // nil for a watch
 }
 
 type exchangeKey struct{}
@@ -31,33 +35,51 @@ func exchangeFrom(ctx context.Context) *exchange {
 }
 
 // Filter returns the handler that must be the innermost of the chain, in front of api.
-func Filter(api http.Handler, observer Observer) http.Handler {
+func Filter(api http.Handler, observer Observer, loans *memory.Loans) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		info, _ := request.RequestInfoFrom(req.Context())
-		if info == nil || !info.IsResourceRequest || info.Verb != "list" && info.Verb != "watch" {
-			api.ServeHTTP(w, req)
-			return
-		}
-		x := &exchange{api: api, info: info, w: w}
-		x.req = req.WithContext(context.WithValue(req.Context(), exchangeKey{}, x))
-		x.req.Header = maps.Clone(req.Header)
-		if info.Verb == "watch" {
-			x.watch = &watchWriter{ResponseWriter: w}
+		switch {
+		case info != nil && info.IsResourceRequest && info.Verb == "watch":
+			x := &exchange{api: api, info: info, w: w, watch: &watchWriter{ResponseWriter: w}}
+			x.bind(req.Context(), req)
 			api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.watch), x.req)
 			upstream.AfterWatch(req.Context(), x.watch.finish)
-			return
-		}
-		x.list = &listWriter{ResponseWriter: w, x: x, observer: observer}
-		api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req)
-		switch x.list.finish() {
-		case unsent:
-			api.ServeHTTP(w, req.WithContext(context.WithValue(req.Context(), exchangeKey{}, (*exchange)(nil))))
-		case broken:
-			// The server resets the stream or closes the connection, so no client can take the list for whole.
-			panic(http.ErrAbortHandler)
-		case sent:
+		case info != nil && info.IsResourceRequest && (info.Verb == "list" || info.Verb == "deletecollection"):
+			serveList(exchange{api: api, info: info, w: w, loan: loans.Open()}, req, observer)
+		default:
+			api.ServeHTTP(w, req)
 		}
 	})
+}
+
+func (x *exchange) bind(ctx context.Context, req *http.Request) {
+	x.req = req.WithContext(context.WithValue(ctx, exchangeKey{}, x))
+	x.req.Header = maps.Clone(req.Header)
+}
+
+func serveList(x exchange, req *http.Request, observer Observer) {
+	ctx, ordinary, started := req.Context(), x, new(atomic.Bool)
+	defer x.loan.End()
+	// The server's timeout cannot end a Write to a client that has stopped reading, nor free its seats.
+	defer context.AfterFunc(ctx, func() {
+		if started.Load() {
+			cut(ctx, time.Now().Add(timeoutGrace))
+			x.loan.End()
+		}
+	})()
+
+	x.list = &listWriter{ResponseWriter: x.w, x: &x, observer: observer, started: started}
+	x.bind(upstream.AroundSerialization(ctx, x.list.serialize), req)
+	upstream.Withdrawable(func() { x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req) })
+	switch x.list.finish() {
+	case unsent:
+		x.list.taken.resource.metrics.SharedRead(repeated.String())
+		ordinary.bind(ctx, req)
+		x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(&listWriter{ResponseWriter: x.w, x: &ordinary, observer: observer, started: started}), ordinary.req)
+	case broken:
+		abort(ctx)
+	case sent:
+	}
 }
 
 // Observer learns of the resources that the server lists by itself, to find any that were left on other storage.

@@ -1,13 +1,13 @@
 package share
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"iter"
 	"math"
 	"net/http"
-	"slices"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -15,208 +15,232 @@ import (
 	"github.com/crowsnest/crowsnest/internal/apilist"
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
+	"github.com/crowsnest/crowsnest/internal/memory"
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
-var errOtherFormat = errors.New("the server chose a format that is not shared")
+// maxMeasured bounds the bytes that a list holds between measuring and sending them.
+const maxMeasured = 2 << 20
 
-// TakeList reports whether the objects, of which there is at least one, will be written from shared
-// bytes. If so, storage must return its list finished but empty. finish gives a list of any of the objects the
-// metadata of the response. TakeList must be called on the goroutine that called storage.
-func (r *Resource) TakeList(ctx context.Context, stages iter.Seq[encoded.Stage], finish func(apilist.Items) error) bool {
-	x := r.take(ctx, false)
-	if x == nil {
+// Selection is what storage has chosen for a list.
+type Selection struct {
+	// Objects yields at least one, in key order.
+	Objects iter.Seq[encoded.Object]
+	// Store keeps their bytes. It is nil if none of them is a cache's.
+	Store *encoded.Store
+	// Filtered says that the cache may have others between them.
+	Filtered bool
+	// Finish gives a list of any of the objects the metadata of the response.
+	Finish func(apilist.Items) error
+}
+
+// TakeList reports whether the filter will write the objects. If so, storage must return its list
+// finished but empty. It must be called on the goroutine that called storage.
+func (r *Resource) TakeList(ctx context.Context, s Selection) bool {
+	x := exchangeFrom(ctx)
+	if x == nil || x.list == nil || x.info.Verb != "list" {
 		return false
 	}
-	x.list.taken = &takenList{
-		x:           x,
-		resource:    r,
-		stages:      slices.Collect(stages),
-		finish:      finish,
-		acceptsGzip: upstream.TakeOverGzip(x.req, false),
+	outcome := r.judge(ctx, x)
+	if s.Store != nil {
+		r.metrics.SharedRead(outcome.String())
+		r.note(outcome)
+	}
+	if outcome != shared && outcome != otherFormat || (outcome != shared || s.Store == nil) && isOneBatch(s.Objects, x.batchWeight()) {
+		return false
+	}
+	x.list.taken = &takenList{Selection: s, x: x, resource: r, acceptsGzip: upstream.TakeOverGzip(x.req, false)}
+	return true
+}
+
+// batchWeight is as much as any request may have the server encode at once.
+func (x *exchange) batchWeight() int { return int(memory.FreeLoan / x.bloat()) }
+
+func isOneBatch(objects iter.Seq[encoded.Object], weight int) bool {
+	for o := range objects {
+		if weight -= o.Weight(); weight < 0 {
+			return false
+		}
 	}
 	return true
 }
 
 // takenList writes one list.
 type takenList struct {
+	Selection
 	x           *exchange
 	resource    *Resource
-	stages      []encoded.Stage
-	finish      func(apilist.Items) error
 	acceptsGzip bool
-	// redefined is set once a batch has reached another store, after an edit of the resource's definition.
-	redefined atomic.Bool
+	// blameless is set if a failure says nothing against the bytes that are kept: these are not, or a batch
+	// has reached another store, after an edit of the resource's definition.
+	blameless atomic.Bool
 
 	// These are set as the response takes shape.
+	parts   []part // that are still to be sent
 	gzip    bool
-	started bool // the client has been sent something
+	items   int
+	written int
 }
 
-// answer writes the response around the envelope of an empty list, or returns envelope.ErrIncomplete.
+// answer writes the response around the envelope of an empty list.
 func (l *takenList) answer(empty []byte) error {
-	ctx, info, mediaType := l.x.req.Context(), l.x.info, l.x.w.Header().Get("Content-Type")
-	format := upstream.Negotiate(l.x.req, l.resource.unstructured, mediaType)
-	if format.Accept == "" || format.Pretty {
-		return errOtherFormat
-	}
-	read := envelope.JSON
-	if mediaType == runtime.ContentTypeProtobuf {
-		read = envelope.Protobuf
-	}
-	around, err := read(empty)
+	ctx, mediaType := l.x.req.Context(), l.x.w.Header().Get("Content-Type")
+	around, err := envelope.Read(mediaType, empty)
 	if err != nil {
 		return err
 	}
-	sender := encoded.Sender{Meter: (*meter)(l.resource), Format: encoded.Format{
-		// One store may serve several groups and versions.
-		ID:        fmt.Sprintf("list of %s/%s/%s in %s", info.APIGroup, info.APIVersion, info.Resource, format.Accept),
-		Separator: around.Separator(),
-		Encode:    batchEncoder{list: l, accept: format.Accept, read: read, around: around}.encode,
-	}}
-	return l.send(ctx, sender, around)
+	encoder := batchEncoder{list: l, around: around}
+	if format := upstream.Negotiate(l.x.req, l.resource.unstructured, mediaType); l.Store != nil && format.Accept != "" && !format.Pretty {
+		encoder.choice = format.Choice(l.x.req, l.resource.unstructured)
+		l.parts = l.keptParts(l.sender(format.Accept, around.Traits().Separator, encoder.encodeToKeep))
+	} else {
+		l.blameless.Store(true)
+		encoder.choice = upstream.ChoiceOf(l.x.req)
+		if l.parts, err = l.freshParts(ctx, encoder, mediaType); err != nil {
+			return err
+		}
+	}
+	l.Objects = nil // A slow client should not hold on to the entries that it has had.
+	return l.send(ctx, encoder)
 }
 
-func (l *takenList) send(ctx context.Context, sender encoded.Sender, around envelope.Envelope) error {
-	var enough int64
+func (l *takenList) sender(accept, separator string, encode encoded.Encoder) encoded.Sender {
+	// One store may serve several groups and versions.
+	info := l.x.info
+	id := fmt.Sprintf("list of %s/%s/%s in %s", info.APIGroup, info.APIVersion, info.Resource, accept)
+	return encoded.Sender{Meter: (*meter)(l.resource), Format: encoded.Format{ID: id, Separator: separator, Encode: encode}}
+}
+
+func (l *takenList) send(ctx context.Context, encoder batchEncoder) error {
+	around, count := encoder.around, 0
+	size, err := l.measure(ctx, around.Traits())
+	if err != nil {
+		return err
+	}
+	for _, p := range l.parts {
+		count += p.Len()
+	}
+	head, tail := around.Head(count, size), around.Tail()
+	l.gzip = l.acceptsGzip && int64(len(head)+len(tail))+size > upstream.GzipThreshold
+
+	out := encoded.NewOutput(l, l.gzip)
+	if l.resource.unstructured && len(l.parts) > 1 {
+		err = l.sendWithReserve(ctx, encoder, head, out)
+	} else {
+		err = l.sendParts(ctx, around, head, out)
+	}
+	if err != nil {
+		return err
+	}
+	if got := out.Size() - int64(len(head)); !bytes.Equal(around.Head(l.items, got), head) {
+		return fmt.Errorf("%w: %d items of %d bytes have become %d of %d", encoded.ErrMismatch, count, size, l.items, got)
+	}
+	_, _ = out.Write(tail) // any error comes again
+	return out.Close()
+}
+
+// measure returns the length of the items and their separators, or of as many as the response depends on.
+func (l *takenList) measure(ctx context.Context, traits envelope.Traits) (int64, error) {
+	size, enough := -int64(len(traits.Separator)), int64(math.MinInt64)
 	switch {
-	case around.NeedsSize():
+	case traits.NeedsSize:
 		enough = math.MaxInt64
 	case l.acceptsGzip:
 		enough = upstream.GzipThreshold + 1
 	}
-	size, err := l.measure(ctx, sender, len(around.Separator()), enough)
-	if err != nil {
-		return err
-	}
-	head := around.Head(size)
-	l.gzip = l.acceptsGzip && int64(len(head)+len(around.Tail()))+size > upstream.GzipThreshold
-
-	out := encoded.NewOutput(l, l.gzip)
-	_, _ = out.Write(head) // any error comes again
-	for i := range l.stages {
-		if i > 0 {
-			_, _ = out.Write([]byte(around.Separator()))
-		}
-		if err := context.Cause(ctx); err != nil {
-			return err
-		}
-		if err := l.resource.send(ctx, sender, l.stages[i], out); err != nil {
-			return err
-		}
-		// A slow client should not hold on to the entries that it has had.
-		l.stages[i] = encoded.Stage{}
-	}
-	if got := out.Size() - int64(len(head)); around.NeedsSize() && got != size {
-		return fmt.Errorf("%w: items that took %d bytes now take %d", encoded.ErrMismatch, size, got)
-	}
-	_, _ = out.Write(around.Tail())
-	return out.Close()
-}
-
-// measure returns the length of the items and their separators, or of enough of them.
-func (l *takenList) measure(ctx context.Context, sender encoded.Sender, separator int, enough int64) (size int64, err error) {
-	for i := 0; i < len(l.stages) && size < enough; i++ {
+	for i := 0; i < len(l.parts) && size < enough; i++ {
 		if err := context.Cause(ctx); err != nil {
 			return 0, err
 		}
-		n, err := sender.Size(ctx, l.stages[i], l.acceptsGzip)
+		n, err := l.parts[i].size(ctx, size < maxMeasured)
 		if err != nil {
 			return 0, err
 		}
-		if size += n; i > 0 {
-			size += int64(separator)
-		}
+		size += n
 	}
 	return size, nil
+}
+
+func (l *takenList) sendParts(ctx context.Context, around envelope.Envelope, head []byte, out *encoded.Output) error {
+	_, _ = out.Write(head) // any error comes again
+	for len(l.parts) > 0 {
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		n, err := l.parts[0].send(ctx, l.lead(around), out)
+		if err != nil {
+			return err
+		}
+		l.parts[0] = nil
+		l.items, l.parts = l.items+n, l.parts[1:]
+	}
+	return nil
+}
+
+// lead is what precedes the next item.
+func (l *takenList) lead(around envelope.Envelope) string {
+	if l.items == 0 {
+		return ""
+	}
+	return around.Traits().Separator
+}
+
+// sendWithReserve is for a custom resource, which may cease to be served while the list is under way. So
+// the parts are sent from within one more batch, which has reached storage and waits there. If later ones
+// cannot, it takes all the objects that are left.
+func (l *takenList) sendWithReserve(ctx context.Context, encoder batchEncoder, head []byte, out *encoded.Output) error {
+	var failure error
+	var body bytes.Buffer
+	reached, needed := false, false
+	items, err := encoder.encodeWith(&body, func(store *Resource) (rest []runtime.Object) {
+		if store == l.resource {
+			reached, failure = true, l.sendParts(ctx, encoder.around, head, out)
+		}
+		if errors.Is(failure, encoded.ErrNoEncoder) {
+			rest, failure = l.decodeRest(ctx)
+			needed = failure == nil
+		}
+		if !needed {
+			upstream.Withdraw()
+		}
+		return rest
+	})
+	switch {
+	case !reached:
+		return encoded.ErrNoEncoder
+	case !needed:
+		return failure
+	case err != nil:
+		return err
+	}
+	l.items += writeItems(out, l.lead(encoder.around), encoder.around.Traits().Separator, items)
+	return out.Err()
+}
+
+func (l *takenList) decodeRest(ctx context.Context) ([]runtime.Object, error) {
+	var rest []encoded.Object
+	var weight int64
+	for _, p := range l.parts {
+		for o := range p.Objects() {
+			rest, weight = append(rest, o), weight+int64(o.Weight())
+		}
+	}
+	if err := l.resource.HoldDecoded(ctx, weight); err != nil {
+		return nil, err
+	}
+	return decode(rest), nil
 }
 
 // Write sends the headers with the first bytes. Until then, the ordinary path can still take over.
 func (l *takenList) Write(p []byte) (int, error) {
 	w := l.x.w
-	if !l.started {
-		l.started = true
+	if !l.x.list.started.Swap(true) {
 		if l.gzip {
 			upstream.AnnounceGzip(w.Header())
 		}
 		w.WriteHeader(http.StatusOK)
 	}
-	return w.Write(p)
-}
-
-// listWriter is what the server writes a list to. Unless storage has taken the list and the status
-// is 200, it passes everything on. Otherwise it gathers the empty list, and answers the client within
-// the call that completes it, so that the server's metrics, traces and wait groups cover the answer.
-//
-// It belongs to the request's goroutine.
-type listWriter struct {
-	http.ResponseWriter
-	x        *exchange
-	observer Observer
-
-	taken *takenList
-	empty []byte
-	// answered is set once the empty list is complete, and err to what came of that.
-	answered bool
-	err      error
-}
-
-// Unwrap implements responsewriter.UserProvidedDecorator.
-func (w *listWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-func (w *listWriter) WriteHeader(status int) {
-	switch {
-	case status != http.StatusOK:
-		w.taken = nil
-	case w.taken != nil:
-		return
-	default:
-		observe(w.observer, w.x.info)
-	}
-	w.ResponseWriter.WriteHeader(status)
-}
-
-func (w *listWriter) Write(p []byte) (int, error) {
-	if w.taken == nil {
-		return w.ResponseWriter.Write(p)
-	}
-	if !w.answered {
-		w.empty = append(w.empty, p...)
-		w.err = w.taken.answer(w.empty)
-		w.answered = !errors.Is(w.err, envelope.ErrIncomplete)
-	}
-	// Told of an error, the server would go on to write a Status into the list.
-	return len(p), nil
-}
-
-// ending is how far a response got.
-type ending int
-
-const (
-	sent   ending = iota // all of it, or all that the client would take
-	unsent               // none of it
-	broken               // a part
-)
-
-// finish is called when the server's handler has returned.
-func (w *listWriter) finish() ending {
-	if w.taken == nil || w.answered && w.err == nil {
-		return sent
-	}
-	ctx := w.x.req.Context()
-	w.taken.resource.failed(ctx, w.err, w.taken.redefined.Load())
-	switch {
-	case errors.Is(w.err, encoded.ErrWrite):
-		return sent
-	// An abort would be audited as a panic, which no client should be able to cause by leaving.
-	case w.taken.started && errors.Is(ctx.Err(), context.Canceled):
-		return sent
-	case w.taken.started:
-		return broken
-	// Nobody is waiting for the ordinary path once the request has ended.
-	case ctx.Err() != nil:
-		w.ResponseWriter.WriteHeader(http.StatusGatewayTimeout)
-		return sent
-	}
-	return unsent
+	n, err := w.Write(p)
+	l.written += n
+	return n, err
 }

@@ -20,20 +20,19 @@ var errDistrusted = errors.New("the resource has stopped sharing bytes")
 
 // Resource is the sharing of one store. It outlasts the store's caches, and needs no closing.
 type Resource struct {
-	metrics               *telemetry.Resource
-	enabled, unstructured bool
-	checkEvery            int64
+	metrics      *telemetry.Resource
+	unstructured bool
+	checkEvery   int64
 
 	sent atomic.Int64
 	// seen has a bit for each outcome that lists have had, and for distrusted once a mismatch has ended sharing.
 	seen atomic.Uint32
 }
 
-// NewResource returns the sharing of a store of objects like example. Unless it is enabled, it takes no
-// request. One in checkEvery of the objects that it sends is encoded again and compared, starting with
-// one of the first.
-func NewResource(enabled bool, example runtime.Object, checkEvery int, metrics *telemetry.Resource) *Resource {
-	return &Resource{metrics: metrics, enabled: enabled, unstructured: upstream.IsCustom(example), checkEvery: int64(checkEvery)}
+// NewResource returns the sharing of a store of objects like example. One in checkEvery of the objects
+// that it sends is encoded again and compared, starting with one of the first.
+func NewResource(example runtime.Object, checkEvery int, metrics *telemetry.Resource) *Resource {
+	return &Resource{metrics: metrics, unstructured: upstream.IsCustom(example), checkEvery: int64(checkEvery)}
 }
 
 // note reports whether the outcome is new.
@@ -61,56 +60,42 @@ func (r *Resource) WhyNotShared() string {
 	return "the cache has served no list with items yet"
 }
 
-// take returns the exchange of a request that is to be served from shared bytes, and otherwise nil.
-// It must run on the goroutine that called storage.
-func (r *Resource) take(ctx context.Context, watch bool) *exchange {
-	x := exchangeFrom(ctx)
-	if !r.enabled || x == nil || watch != (x.watch != nil) {
-		return nil
-	}
-	calls := upstream.ListCalls
+// judge says how a request may be served. It must run on the goroutine that called storage.
+func (r *Resource) judge(ctx context.Context, x *exchange) outcome {
+	watch, calls := x.watch != nil, upstream.ListCalls
 	if watch {
 		calls = upstream.WatchCalls
 	}
 	// Any code that is given the context can come here, from any goroutine, so x is only read.
 	f := facts{watch: watch, plain: upstream.IsPlain(calls), distrusted: r.Distrusted()}
 	if f.plain {
-		f.websocket = wsstream.IsWebSocketRequest(x.req)
+		f.websocket = watch && wsstream.IsWebSocketRequest(x.req)
 		f.format = upstream.Negotiate(x.req, r.unstructured, upstream.UsualMediaTypes()...)
 		f.auditsBody = upstream.AuditsBody(ctx)
 	}
-	outcome := decide(f)
-	r.metrics.SharedRead(outcome.String())
-	if !watch {
-		r.note(outcome)
-	}
-	if outcome != shared {
-		return nil
-	}
-	return x
+	return decide(f)
 }
 
 // send writes a stage, unless the resource is distrusted by now.
-func (r *Resource) send(ctx context.Context, sender encoded.Sender, stage encoded.Stage, out *encoded.Output) error {
+func (r *Resource) send(ctx context.Context, sender encoded.Sender, lead string, stage encoded.Stage, out *encoded.Output) error {
 	if r.Distrusted() {
 		return errDistrusted
 	}
-	return sender.Send(ctx, stage, out)
+	return sender.Send(ctx, lead, stage, out)
 }
 
 // failed ends sharing if err shows that it cannot be relied on. No client can bring that about: a
-// format with another layout is just not shared, and a mismatch does not count if the definition was
-// edited during the response.
-func (r *Resource) failed(ctx context.Context, err error, redefined bool) {
+// format with another layout is just not shared, and a mismatch does not count if the caller says so.
+func (r *Resource) failed(ctx context.Context, err error, blameless bool) {
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", r.metrics.String())
-	switch {
-	case !redefined && (errors.Is(err, encoded.ErrMismatch) || errors.Is(err, envelope.ErrShape)):
+	is := func(target error) bool { return errors.Is(err, target) }
+	switch mismatch := is(encoded.ErrMismatch) || is(envelope.ErrShape); {
+	case mismatch && !blameless:
 		if r.note(distrusted) {
 			r.metrics.SharedMismatch()
 			logger.Error(err, "Stopped sharing bytes; the resource is encoded for each request from now on")
 		}
-	case redefined || errors.Is(err, errOtherFormat) || errors.Is(err, envelope.ErrLayout) ||
-		errors.Is(err, errDistrusted) || errors.Is(err, encoded.ErrWrite) || ctx.Err() != nil:
+	case mismatch, is(envelope.ErrLayout), is(encoded.ErrNoEncoder), is(errDistrusted), is(encoded.ErrWrite), ctx.Err() != nil:
 		logger.V(4).Info("Gave up a response from shared bytes", "cause", err)
 	default:
 		logger.Error(err, "Could not serve a response from shared bytes")

@@ -3,10 +3,11 @@ package share
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"iter"
-	"net/http"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
@@ -17,28 +18,49 @@ import (
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
-// TakeWatch returns what sends a watch's initial events from shared bytes, or nil. It must be
-// called on the goroutine that called storage.
-func (r *Resource) TakeWatch(ctx context.Context, opts storage.ListOptions) func(context.Context, iter.Seq[encoded.Stage], func(watch.Event) error) (int, error) {
-	x := r.take(ctx, true)
-	if x == nil {
+// TakeGzip has the filter compress a watch that the server would, and then returns the way for its
+// events to bring their compressed form along. It must be called on the goroutine that called storage.
+func TakeGzip(ctx context.Context, opts storage.ListOptions) *encoded.Relay {
+	x := exchangeFrom(ctx)
+	// The stack shows that this is the handler's goroutine, and that it has written nothing yet.
+	if x == nil || x.watch == nil || !apiwatch.WantsEndBookmark(opts) || !upstream.OpensWatch() {
 		return nil
 	}
-	x.watch.gzip = apiwatch.WantsEndBookmark(opts) && upstream.TakeOverGzip(x.req, true)
+	if upstream.TakeOverGzip(x.req, true) {
+		x.watch.relay = new(encoded.Relay)
+	}
+	return x.watch.relay
+}
+
+// TakeWatch returns what sends a watch's initial events from shared bytes, or nil. It must be
+// called on the goroutine that called storage.
+func (r *Resource) TakeWatch(ctx context.Context) func(context.Context, iter.Seq[encoded.Stage], func(watch.Event) error) (int, error) {
+	x := exchangeFrom(ctx)
+	if x == nil || x.watch == nil {
+		return nil
+	}
+	outcome := r.judge(ctx, x)
+	if r.metrics.SharedRead(outcome.String()); outcome != shared {
+		return nil
+	}
 	return func(ctx context.Context, stages iter.Seq[encoded.Stage], send func(watch.Event) error) (sent int, err error) {
 		for stage := range stages {
-			written := make(chan struct{})
+			written := make(chan error, 1)
 			if err := send(watch.Event{Type: watch.Added, Object: &bundle{x: x, resource: r, stage: stage, written: written}}); err != nil {
 				return sent, err
 			}
-			sent += stage.Len()
 			// The watch must not count as started, and give up its seats in priority and fairness,
 			// before the work is done.
 			select {
-			case <-written:
+			case err = <-written:
 			case <-ctx.Done():
 				return sent, context.Cause(ctx)
 			}
+			if err != nil {
+				// After any other error, a client without bookmarks would resume from the last event that it got.
+				return sent, apierrors.NewResourceExpired(fmt.Sprintf("the initial events broke off: %v", err))
+			}
+			sent += stage.Len()
 		}
 		return sent, nil
 	}
@@ -50,7 +72,7 @@ type bundle struct {
 	x        *exchange
 	resource *Resource
 	stage    encoded.Stage
-	written  chan struct{}
+	written  chan<- error
 }
 
 var _ runtime.CacheableObject = (*bundle)(nil)
@@ -61,93 +83,56 @@ func (b *bundle) GetObject() runtime.Object        { return b }
 
 // CacheEncode implements runtime.CacheableObject. The identifier names the handler's encoder.
 func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
-	defer close(b.written)
-	ctx := b.x.req.Context()
+	ctx, out := b.x.req.Context(), b.x.watch.output()
 	var err error
 	if frame, known := upstream.Framers[b.x.w.Header().Get("Content-Type")]; known {
 		framed := func(obj runtime.Object, w io.Writer) error { return encode(obj, frame.NewFrameWriter(w)) }
-		err = b.send(ctx, encoded.Format{ID: "framed " + string(id), Encode: encoded.EncodeEach(framed)})
+		err = b.send(ctx, encoded.Format{ID: "framed " + string(id), Encode: encoded.EncodeEach(framed)}, frame.Overhead, out, framer)
 	} else {
 		// A server with serializers of its own can choose otherwise than was foreseen.
 		err = b.encodeEach(encode, framer)
 	}
-	if err != nil {
-		if b.resource.failed(ctx, err, false); errors.Is(err, encoded.ErrWrite) || ctx.Err() != nil {
-			return err
-		}
-		// The handler would end the stream cleanly, and a client without bookmarks could not tell.
-		panic(http.ErrAbortHandler)
+	if b.written <- err; err == nil {
+		return nil
 	}
-	upstream.CountEvents(b.x.info, b.stage.Len())
+	switch b.resource.failed(ctx, err, false); {
+	case errors.Is(err, encoded.ErrWrite) || ctx.Err() != nil:
+		return err
+	case out.Err() != nil: // It may have stopped within an event.
+		abort(ctx)
+		return err
+	}
+	// Told of the error, the handler would end the stream cleanly. It gets an ERROR event instead.
 	return nil
 }
 
-func (b *bundle) send(ctx context.Context, format encoded.Format) error {
-	out := b.x.watch.output()
-	if err := b.resource.send(ctx, encoded.Sender{Format: format, Meter: (*meter)(b.resource)}, b.stage, out); err != nil {
+// send records each event but the last in the server's metrics. The handler records one by itself, with
+// the size of what its framer has been given.
+func (b *bundle) send(ctx context.Context, format encoded.Format, overhead int, out *encoded.Output, framer io.Writer) error {
+	count, last := upstream.EventCounter(b.x.info), 0
+	sender := encoded.Sender{Format: format, Meter: (*meter)(b.resource), Sent: func(size int) {
+		if last > 0 {
+			count(last)
+		}
+		last = size - overhead
+	}}
+	if err := b.resource.send(ctx, sender, "", b.stage, out); err != nil {
 		return err
 	}
+	b.x.watch.discarding(func() { _, _ = framer.Write(make([]byte, last)) })
 	return out.Flush()
 }
 
+// encodeEach leaves all of the bytes to one event in the server's metrics.
 func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
 	for o := range b.stage.Objects() {
 		if err := encode(o.Object(), framer); err != nil {
 			return err
 		}
 	}
+	count := upstream.EventCounter(b.x.info)
+	for range b.stage.Len() - 1 {
+		count(0)
+	}
 	return nil
-}
-
-// watchWriter is what the server writes a watch to. It passes everything on, unless it has taken over
-// compression. Then the whole watch is one gzip member, since not every client reads on after the first.
-//
-// It belongs to the request's goroutine.
-type watchWriter struct {
-	http.ResponseWriter
-	// gzip is set by storage, before anything is written.
-	gzip bool
-	// member is set from the header on, if there is to be one.
-	member *encoded.Output
-}
-
-// Unwrap implements responsewriter.UserProvidedDecorator.
-func (w *watchWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-func (w *watchWriter) WriteHeader(status int) {
-	if w.gzip && status == http.StatusOK {
-		upstream.AnnounceGzip(w.Header())
-		w.member = encoded.NewOutput(w.ResponseWriter, true)
-	}
-	w.ResponseWriter.WriteHeader(status)
-}
-
-func (w *watchWriter) Write(p []byte) (int, error) {
-	if w.member != nil {
-		return w.member.Write(p)
-	}
-	return w.ResponseWriter.Write(p)
-}
-
-// Flush implements http.Flusher.
-func (w *watchWriter) Flush() {
-	if w.member != nil {
-		_ = w.member.Flush() // the next Write fails too
-	}
-	_ = http.NewResponseController(w.ResponseWriter).Flush()
-}
-
-// output returns where a bundle is to write.
-func (w *watchWriter) output() *encoded.Output {
-	if w.member != nil {
-		return w.member
-	}
-	return encoded.NewOutput(w.ResponseWriter, false)
-}
-
-// finish is called when the watch has ended.
-func (w *watchWriter) finish(aborted bool) {
-	if w.member != nil && !aborted {
-		_ = w.member.Close() // fails only if the client has left
-	}
 }

@@ -21,12 +21,13 @@ var (
 	backfills         = counter("backfills_total", "Reads of etcd's history for watches from before the fill, by result.", "result")
 	refusals          = counter("refusals_total", "Requests answered with 429, by reason.", "reason")
 	fallbackScans     = counter("fallback_scans_total", "Scans sent to etcd because the cache lagged.")
+	listWaits         = counter("list_waits_total", "Lists that could not be cut into batches, and waited for memory.")
 	sharedReads       = counter("shared_reads_total", "HTTP lists and watches with initial events from the cache, by outcome: shared, or why not.", "outcome")
 	sharedObjects     = counter("shared_objects_total", "Objects that were sent from shared bytes, encoded to make them, or checked against them.", "action")
 	sharedMismatches  = counter("shared_mismatches_total", "Stores that stopped sharing bytes because they differed from the encoder's.")
 	packingMismatches = counter("packing_mismatches_total", "Caches that stopped packing because an object unpacked to something else.")
 
-	counters = []*metrics.CounterVec{lookups, rebuilds, backfills, refusals, fallbackScans, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
+	counters = []*metrics.CounterVec{lookups, rebuilds, backfills, refusals, fallbackScans, listWaits, sharedReads, sharedObjects, sharedMismatches, packingMismatches}
 )
 
 func counter(name, help string, labels ...string) *metrics.CounterVec {
@@ -144,6 +145,9 @@ func (r *Resource) Backfilled(result string) {
 func (r *Resource) Refused(reason string) {
 	refusals.WithLabelValues(r.Group, r.Resource, reason).Inc()
 }
+
+// ListWaits counts a list that waits for memory.
+func (r *Resource) ListWaits() { listWaits.WithLabelValues(r.Group, r.Resource).Inc() }
 
 // SharedRead counts a request that shared bytes served, or could not serve.
 func (r *Resource) SharedRead(outcome string) {

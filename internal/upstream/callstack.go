@@ -59,13 +59,30 @@ func IsPlain(calls []string) bool { return isPlain(callStack(), calls) }
 // InListHandler reports whether the caller runs within the handler of a registry's list.
 func InListHandler() bool { return slices.Contains(callStack(), ListCalls[len(ListCalls)-1]) }
 
+// OpensWatch reports whether the caller runs within the handler of a watch, before that has begun to serve it.
+func OpensWatch() bool {
+	stack := callStack()
+	at := slices.Index(stack, WatchCalls[len(WatchCalls)-1])
+	return at > 0 && !strings.HasPrefix(stack[at-1], handlersPackage)
+}
+
+// finalizer deletes the objects of a definition that is being deleted. It lists them all to learn their
+// namespaces, has each namespace's deleted by name, and drops the result.
+const finalizer = "k8s.io/apiextensions-apiserver/pkg/controller/finalizer.(*CRDFinalizer).deleteInstances"
+
+// NeedsOnlyNames reports whether nobody reads more of the list that storage, which must be the caller, returns.
+func NeedsOnlyNames() bool {
+	stack := skip(callStack(), thisPackage, cacherPackage, storePackage)
+	return len(stack) > 0 && strings.HasPrefix(stack[0], finalizer)
+}
+
 // isPlain reports whether a stack, innermost function first, is storage, exactly the calls, routers, and the filter.
 func isPlain(stack, calls []string) bool {
 	stack = skip(stack, thisPackage, filterPackage, cacherPackage)
 	if len(stack) < len(calls) || !slices.Equal(stack[:len(calls)], calls) {
 		return false
 	}
-	stack = skip(stack[len(calls):], routers...)
+	stack = skip(skip(stack[len(calls):], routers...), thisPackage)
 	return len(stack) > 0 && strings.HasPrefix(stack[0], filterPackage)
 }
 

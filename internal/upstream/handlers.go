@@ -6,7 +6,6 @@ import (
 	"context"
 	"net/http"
 	"strings"
-	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/json"
@@ -18,7 +17,6 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/server/routine"
-	"k8s.io/apiserver/pkg/warning"
 )
 
 // GzipThreshold is the length up to which the API server does not compress a response.
@@ -42,9 +40,15 @@ func AnnounceGzip(header http.Header) {
 }
 
 // Framers has the framer that the watch handler uses for each Content-Type whose events are shared.
-var Framers = map[string]runtime.Framer{
-	runtime.ContentTypeJSON:                       json.Framer,
-	runtime.ContentTypeProtobuf + ";stream=watch": protobuf.LengthDelimitedFramer,
+var Framers = map[string]Framer{
+	runtime.ContentTypeJSON:                       {json.Framer, 0},
+	runtime.ContentTypeProtobuf + ";stream=watch": {protobuf.LengthDelimitedFramer, 4},
+}
+
+// Framer adds Overhead bytes to each event.
+type Framer struct {
+	runtime.Framer
+	Overhead int
 }
 
 // IsTable recognizes the watch handler's identifier for Table output. Such frames cannot be
@@ -65,24 +69,6 @@ func EndsWithResponse(ctx context.Context) bool {
 	return ok && info.Verb == "list" && ctx.Done() != nil
 }
 
-// BatchRequest returns a request that has a list's handler encode whatever storage gives it. It keeps
-// the values of the client's context, which a registry's key function may need. It does not end with
-// the client, as others may be waiting for the same bytes.
-func BatchRequest(ctx context.Context, list *http.Request, accept string) *http.Request {
-	ctx = warning.WithWarningRecorder(context.WithoutCancel(ctx), noWarnings{})
-	req := list.Clone(request.WithReceivedTimestamp(ctx, time.Now()))
-	req.Header, req.Body = http.Header{"Accept": {accept}}, http.NoBody
-	// A list ignores dryRun, but the request metrics make a label of it, and leave such requests out of
-	// the latency SLI. The limit is for a batch that goes astray.
-	req.URL.RawQuery = "dryRun=All&limit=1"
-	return req
-}
-
-// noWarnings drops what the client has been told already.
-type noWarnings struct{}
-
-func (noWarnings) AddWarning(_, _ string) {}
-
 // AfterWatch calls finish once the watch handler, which has returned, is done with the response. With
 // APIServingWithRoutine it has only left a task, and aborted says whether that has panicked.
 func AfterWatch(ctx context.Context, finish func(aborted bool)) {
@@ -100,7 +86,13 @@ func AfterWatch(ctx context.Context, finish func(aborted bool)) {
 	}
 }
 
-// CountEvents is for an object that stood for several events, of which the watch handler counts one.
-func CountEvents(info *request.RequestInfo, events int) {
-	metrics.WatchEvents.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource).Add(float64(events - 1))
+// EventCounter returns a function that records an event of some size, as the watch handler does for each
+// object that it takes from the channel. There the size is what was written to its framer.
+func EventCounter(info *request.RequestInfo) func(size int) {
+	count := metrics.WatchEvents.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource)
+	sizes := metrics.WatchEventsSizes.WithLabelValues(info.APIGroup, info.APIVersion, info.Resource)
+	return func(size int) {
+		count.Inc()
+		sizes.Observe(float64(size))
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/handlers"
 	"k8s.io/apiserver/pkg/endpoints/handlers/negotiation"
 	"k8s.io/apiserver/pkg/features"
+	"k8s.io/apiserver/pkg/registry/rest"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 )
 
@@ -65,6 +66,35 @@ type Format struct {
 	// Format is JSON or protobuf. Equal formats have equal ones, so clients cannot invent more.
 	Accept string
 	Pretty bool
+}
+
+// MetadataList is the Accept header for the metadata of a list's items, each as a row of a Table holds it.
+const MetadataList = runtime.ContentTypeJSON + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+// Choice returns a choice for a format that the server has chosen for req. A list is negotiated twice:
+// among the server's media types, and, if it is of metadata, again among all. So it can be in protobuf
+// although the server would refuse to be asked for that alone.
+func (f Format) Choice(req *http.Request, unstructured bool) Choice {
+	parameters, isProtobuf := strings.CutPrefix(f.Accept, runtime.ContentTypeProtobuf)
+	if isProtobuf && strings.HasPrefix(parameters, ";as=") {
+		if second := Negotiate(req, unstructured, runtime.ContentTypeJSON).Accept; second == runtime.ContentTypeJSON+parameters {
+			return Accepting(f.Accept + "," + second)
+		}
+	}
+	return Accepting(f.Accept)
+}
+
+// Bloat is about the memory that the server needs to answer with some objects, in multiples of their
+// decoded size. It builds indented JSON whole and twice, and YAML by way of JSON and two trees.
+func Bloat(req *http.Request) int {
+	if strings.Contains(req.Header.Get("Accept"), "yaml") {
+		return 16
+	}
+	anyTable := &handlers.RequestScope{TableConvertor: rest.NewDefaultTableConvertor(schema.GroupResource{})}
+	if _, info, _ := negotiation.NegotiateOutputMediaType(req, offer(UsualMediaTypes()...), anyTable); info.Serializer != nil {
+		return 4
+	}
+	return 2
 }
 
 // Negotiate returns the format that a server with these media types chooses. With only the one

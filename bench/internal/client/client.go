@@ -73,6 +73,32 @@ func (c *Connection) Read(ctx context.Context, r Request) (check.Tally, error) {
 	}
 }
 
+// Follow reads a compressed watch-list until that fails. From its bookmark on, it tells seen of the events since.
+func (c *Connection) Follow(ctx context.Context, r Request, seen func(check.Tally)) error {
+	response, err := c.send(ctx, r)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := gzip.NewReader(response.Body)
+	if err != nil {
+		return fmt.Errorf("got %s, and no gzip: %w", response.Status, err)
+	}
+	var scanner check.Scanner
+	for synced := false; ; {
+		n, err := body.Read(c.buffer)
+		if _, _ = scanner.Write(c.buffer[:n]); !synced && scanner.Synced() {
+			synced, scanner.Tally = true, check.Tally{}
+		}
+		if synced {
+			seen(scanner.Tally)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
 // Record returns a handler that sends the server's response to r, exactly as it came.
 func (c *Connection) Record(ctx context.Context, r Request) (http.Handler, error) {
 	var body bytes.Buffer

@@ -26,15 +26,14 @@ func (t *trial) runWhole() (err error) {
 	if err := t.ask("Load", t.Dataset, &t.storedBytes); err != nil {
 		return err
 	}
-	ctx, crowsnest := context.Background(), t.Contender != report.Stock
-	t.kube, err = localkube.Start(ctx, localkube.Config{
-		Binary: t.APIServer, Etcd: t.Etcd.URL, Crowsnest: crowsnest, Log: os.Stderr,
-		Flags: []string{"--etcd-prefix=" + t.Dataset.EtcdPrefix(), "--request-timeout=10m"},
-	})
-	if err != nil {
+	if err := t.ask("PassRevision", None(false), &t.beforeStart); err != nil {
+		return err
+	}
+	ctx, crowsnest := context.Background(), t.kubeConfig().Crowsnest
+	if t.kube, err = localkube.Start(ctx, t.kubeConfig()); err != nil {
 		return fmt.Errorf("starting kube-apiserver: %w", err)
 	}
-	defer t.kube.Kill()
+	defer func() { t.kube.Kill() }()
 	if _, err := t.kube.Get(ctx, cacher.StatusPath); crowsnest && err != nil || !crowsnest && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("the server is not on the right cache: %s gave the error %v", cacher.StatusPath, err)
 	}
@@ -43,20 +42,32 @@ func (t *trial) runWhole() (err error) {
 			return err
 		}
 	}
-	// Neither cache answers this until it is filled.
-	if _, err := t.kube.Await(ctx, t.lonePath()+"?resourceVersion=0"); err != nil {
-		return err
-	}
-	if t.Contender != report.Limit {
-		t.subject = kubeProcess{t.kube, t.profileLength()}
-	}
-	if err := t.settle(); err != nil {
+	if err := t.awaitFill(); err != nil {
 		return err
 	}
 	if err := t.takeSteps(); err != nil {
 		return err
 	}
 	return t.checkKubeContent(ctx)
+}
+
+func (t *trial) kubeConfig() localkube.Config {
+	return localkube.Config{
+		Binary: t.APIServer, Etcd: t.Etcd.URL, Crowsnest: t.Contender != report.Stock, Log: os.Stderr,
+		Flags: []string{"--etcd-prefix=" + t.Dataset.EtcdPrefix(), "--request-timeout=10m"},
+	}
+}
+
+// awaitFill makes the server the subject, once it has filled its cache and gone quiet.
+func (t *trial) awaitFill() error {
+	// Neither cache answers this until it is filled.
+	if _, err := t.kube.Await(context.Background(), t.lonePath()+"?resourceVersion=0"); err != nil {
+		return err
+	}
+	if t.Contender != report.Limit {
+		t.subject = kubeProcess{t.kube, t.profileLength()}
+	}
+	return t.settle()
 }
 
 // settle waits, for at most ten seconds, until the server has finished what it does in the background.

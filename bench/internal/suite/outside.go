@@ -29,6 +29,7 @@ type Outside struct {
 	job     Job
 	figures map[string]Figure
 	failure error
+	crowd   *followers // from Follow until Leave
 }
 
 // A Figure is one measurement of one row.

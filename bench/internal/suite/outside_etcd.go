@@ -224,3 +224,12 @@ func (o *Outside) Churn(c Churn, _ *None) error {
 	}
 	return nil
 }
+
+// PassRevision returns etcd's revision, and moves on to the next.
+func (o *Outside) PassRevision(_ None, revision *int64) error {
+	response, err := o.etcd.Put(o.ctx, otherKey, "value")
+	if err == nil {
+		*revision = response.Header.Revision - 1
+	}
+	return err
+}

@@ -71,6 +71,8 @@ var (
 	noWorse   = targets{dataset.Small: 1}
 	staysFlat = targets{dataset.Typed: flat, dataset.Small: flat}
 
+	aThirdMore = target(1.33, 1.33)
+
 	stockOnly    = []report.Contender{report.Stock}
 	oursOnly     = []report.Contender{report.Crowsnest}
 	caches       = []report.Contender{report.Stock, report.Crowsnest}
@@ -92,7 +94,7 @@ var sections = []section{
 				{"kube-heap-rest", "Server's live heap before any read", report.Bytes, nil},
 			}},
 			{run: kubeFirst(jsonList), rows: []row{
-				{"kube-first", "CPU of the first list of all", report.Seconds, target(0.7, 1)},
+				{"kube-first", "CPU of the first list of all", report.Seconds, target(1, 1)},
 			}},
 			{run: kubeRepeated(jsonList, 5), contenders: withLimit, rows: []row{
 				{"kube-lists", "CPU of 5 concurrent lists", report.Seconds, target(15, 40)},
@@ -107,7 +109,7 @@ var sections = []section{
 				{"kube-changed", "CPU of a list after 1% of the objects changed", report.Seconds, target(5, 12)},
 			}},
 			{run: kubeFirst(jsonWatchList), rows: []row{
-				{"kube-first-watchlist", "CPU of the first watch-list", report.Seconds, nil},
+				{"kube-first-watchlist", "CPU of the first watch-list", report.Seconds, target(1, 1)},
 			}},
 			{run: kubeRepeated(jsonWatchList, 5), contenders: withLimit, rows: []row{
 				{"kube-watchlists", "CPU of 5 concurrent watch-lists", report.Seconds, target(20, 25)},
@@ -128,10 +130,13 @@ var sections = []section{
 				{"kube-watchlists-proto", "CPU of 5 concurrent protobuf watch-lists", report.Seconds, nil},
 			}},
 			{run: kubeRepeated(tableList.paged(), 1), rows: []row{
-				{"kube-table", "CPU of a Table in pages of 500, as kubectl get asks", report.Seconds, nil},
+				{"kube-table", "CPU of a Table in pages of 500, as kubectl get asks", report.Seconds, target(1.2, 1.2)},
 			}},
 			{run: kubeByNode, needsPods: true, rows: []row{
 				{"kube-node", "CPU of a list of one node's 30 objects", report.Seconds, nil},
+			}},
+			{run: kubeGets, rows: []row{
+				{"kube-get", "CPU of a get", report.Seconds, target(1, 1.3)},
 			}},
 			{run: kubeHeap, cumulative: true, rows: []row{
 				{"kube-heap-read", "Server's live heap after every kind of read", report.Bytes, target(1.3, 5.5)},
@@ -141,6 +146,33 @@ var sections = []section{
 			}},
 			{run: kubePeak, cumulative: true, rows: []row{
 				{"kube-rss", "Server's peak RSS over every kind of read", report.Bytes, target(1.7, 5)},
+			}},
+			{run: kubeLive, rows: []row{
+				{"kube-live", "CPU per live event, 400 watches that began as gzip watch-lists", report.Seconds, target(1.7, 1.7)},
+			}},
+		}},
+	}},
+	{"The worst moment of a whole kube-apiserver", []scenario{
+		{shapes: pods, resize: half, whole: true, costly: stockOnly, steps: []step{
+			{run: worstPeaks, rows: []row{
+				{"worst-json", "Peak RSS with half the objects, after 4 JSON lists", report.Bytes, nil},
+				{"worst-tables", "Then after 4 unpaged Tables", report.Bytes, nil},
+				{"worst-exact", "Then after 4 exact lists from before the fill", report.Bytes, nil},
+				{"worst-indented", "Then after 2 indented lists, as curl gets", report.Bytes, nil},
+				{"worst-rss", "Peak RSS after all of those and a YAML list", report.Bytes, target(7, 9)},
+			}},
+			{run: worstGrowth, contenders: oursOnly, cumulative: true, rows: []row{
+				{"worst-added", "What those add to the peak of the JSON lists", report.Bytes, nil},
+				{"worst-growth", "That peak ÷ the peak of the JSON lists", report.Times, aThirdMore},
+			}},
+			{run: worstRestart, contenders: oursOnly, cumulative: true, rows: []row{
+				{"worst-restart", "Peak RSS of a restart under 10 paging clients ÷ the peak of the JSON lists", report.Times, aThirdMore},
+			}},
+		}},
+		{shapes: pods, resize: times(5), whole: true, costly: caches, steps: []step{
+			{run: worstAtScale, contenders: oursOnly, rows: []row{
+				{"worst-added-large", "What those add with ten times as many objects", report.Bytes, nil},
+				{"worst-growth-large", "That peak ÷ the peak of the JSON lists, with ten times as many", report.Times, aThirdMore},
 			}},
 		}},
 	}},
@@ -310,6 +342,12 @@ func times(n int) func(dataset.Dataset) dataset.Dataset {
 		d.Objects = min(d.Objects*n, 3_000_000)
 		return d
 	}
+}
+
+// half leaves a whole server the objects that it needs for its checks.
+func half(d dataset.Dataset) dataset.Dataset {
+	d.Objects = max(d.Objects/2, 4*contentSample)
+	return d
 }
 
 // growth is a scenario whose rows compare a cache with itself, so that stock is only context.

@@ -26,6 +26,7 @@ var (
 	protobufList      = reading{warmth: warmth{format: protobufFormat}}
 	metadataList      = reading{warmth: warmth{format: jsonFormat + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}}
 	tableList         = reading{warmth: warmth{format: jsonFormat + ";as=Table;g=meta.k8s.io;v=v1"}}
+	yamlList          = reading{warmth: warmth{format: "application/yaml"}}
 	jsonWatchList     = reading{warmth: warmth{watch: true, format: jsonFormat}, query: watchListQuery}
 	protobufWatchList = reading{warmth: warmth{watch: true, format: protobufFormat}, query: watchListQuery}
 )
@@ -173,6 +174,38 @@ func kubeByNode(t *trial) error {
 	}
 	cpu, err := t.cpuPerRound(clients)
 	return errors.Join(err, t.record(cpu/float64(len(clients.Requests))))
+}
+
+func kubeGets(t *trial) error {
+	stamps, err := t.stamps()
+	if err != nil {
+		return err
+	}
+	paths, err := t.objectPaths(sequence(min(len(stamps), 500), len(stamps))...)
+	if err != nil {
+		return err
+	}
+	clients := Clients{Count: 1, Server: t.kubeServer()}
+	for i, path := range paths {
+		clients.Requests = append(clients.Requests, client.Request{Target: path, Accept: jsonFormat, Gzip: true})
+		clients.Want = append(clients.Want, check.TallyOf(stamps[i]))
+	}
+	cpu, err := t.cpuPerRound(clients)
+	return errors.Join(err, t.record(cpu/float64(len(paths))))
+}
+
+// kubeLive watches the namespace of one object, so that the initial events cost little.
+func kubeLive(t *trial) (err error) {
+	writes := t.paced(100, steady/2, 1)
+	writes.Dataset = t.Dataset
+	request := client.Request{Target: t.lonePath() + watchListQuery, Accept: jsonFormat, Gzip: true, Watch: true}
+	crowd := Followers{Count: t.many(400), Server: t.kubeServer(), Request: request, Events: len(writes.Indexes)}
+	if err := t.ask("Follow", crowd, nil); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, t.ask("Leave", None(false), nil)) }()
+	c, err := t.measure("", func() error { return t.ask("Deliver", writes, nil) })
+	return errors.Join(err, t.record(c.cpu/float64(crowd.Count*crowd.Events)))
 }
 
 func kubeHeap(t *trial) error {

@@ -38,6 +38,10 @@ type trial struct {
 	server      *server.Server
 	storedBytes int
 	fill        cost
+	// beforeStart is a revision that has all objects, and is older than any fill of the kube-apiserver's.
+	beforeStart int64
+	// These are its peak RSS after JSON lists, and after every other kind.
+	ordinaryPeak, worstPeak float64
 	// warmed says when each kind of request last went over all objects.
 	warmed map[warmth]time.Time
 }

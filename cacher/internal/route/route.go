@@ -125,7 +125,7 @@ const (
 	// which unlimited scans would turn into an outage.
 	ToStoreIfRoom
 	// ToStoreQueued is the same, but waits for room. It is for what stock would answer: a consistent
-	// list, and any read while the caches are being confirmed after an election.
+	// or exact list, and any read while the caches are being confirmed after an election.
 	ToStoreQueued
 	// ToStoreIfRoomSoon waits only as long as a read waits for the cache. The scans ahead may hang in a webhook.
 	ToStoreIfRoomSoon
@@ -152,7 +152,7 @@ func Decide(r Read, m Miss) Destination {
 		return ToStore
 	case m == MissDecoding:
 		return ToStoreIfRoomSoon
-	case m == MissUnconfirmed, consistent && m == MissLagging:
+	case m == MissUnconfirmed, m == MissLagging && (consistent || r.Consistency == Exact):
 		return ToStoreQueued
 	case m == MissLagging, m == MissInDoubt:
 		return ToStoreIfRoom

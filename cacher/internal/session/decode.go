@@ -195,7 +195,7 @@ func (d *decoder) reusing(ctx context.Context, records []feed.Record, trusted bo
 	var missing []feed.Record
 	var places []int
 	for i, r := range records {
-		if e := snapshot.Get(r.Key); trusted && e != nil && e.Revision() == r.Revision && e.Readable() {
+		if e := entryOf(snapshot, r); trusted && e != nil {
 			entries[i] = e
 		} else {
 			missing, places = append(missing, r), append(places, i)
@@ -209,6 +209,14 @@ func (d *decoder) reusing(ctx context.Context, records []feed.Record, trusted bo
 		entries[places[i]] = e
 	}
 	return entries, nil
+}
+
+// entryOf returns nil unless the snapshot has the record's key at its revision, and could decode it.
+func entryOf(snapshot *watchcache.Snapshot, r feed.Record) *watchcache.Entry {
+	if e := snapshot.Get(r.Key); e != nil && e.Revision() == r.Revision && e.Readable() {
+		return e
+	}
+	return nil
 }
 
 func changesOf(records []feed.Record, entries []*watchcache.Entry) []watchcache.Change {

@@ -18,8 +18,13 @@ import (
 	"github.com/crowsnest/crowsnest/watchcache"
 )
 
-// stalledPatience replaces the freshness timeout once that has been paid in vain.
-const stalledPatience = 20 * time.Millisecond
+const (
+	// stalledPatience replaces the freshness timeout once that has been paid in vain.
+	stalledPatience = 20 * time.Millisecond
+	// catchUpTimeouts is how many freshness timeouts a large read waits for a cache that is on its way. A
+	// scan of the store in its place would only take the cores from it.
+	catchUpTimeouts = 5
+)
 
 // progressSource is what freshness needs of a feed.Feed.
 type progressSource interface {
@@ -68,7 +73,7 @@ func (f *freshness) snapshot(ctx context.Context, r route.Read) (_ *watchcache.S
 			return nil, err
 		}
 	}
-	snapshot, err := f.reach(ctx, r.Revision, r.Consistency == route.Linearizable)
+	snapshot, err := f.reach(ctx, r)
 	if err != route.MissLagging {
 		return snapshot, err
 	}
@@ -99,17 +104,28 @@ func (f *freshness) current(ctx context.Context) (int64, error) {
 	return revision, err
 }
 
-// reach waits for a snapshot of at least the revision. If confirmed is set, it also waits out a
+// reach waits for a snapshot of at least the read's revision. A linearizable one also waits out a
 // broken stream, behind which the store may have been restored.
-func (f *freshness) reach(ctx context.Context, revision int64, confirmed bool) (*watchcache.Snapshot, error) {
+func (f *freshness) reach(ctx context.Context, r route.Read) (*watchcache.Snapshot, error) {
+	revision, confirmed := r.Revision, r.Consistency == route.Linearizable
 	enough := func() (*watchcache.Snapshot, bool) {
 		snapshot := f.cache.Snapshot()
 		return snapshot, snapshot.Revision() >= revision && (!confirmed || f.feed.Intact())
 	}
-	if snapshot, ok := enough(); ok {
-		return snapshot, nil
+	first, ok := enough()
+	if ok {
+		return first, nil
 	}
-	started, patience := time.Now(), f.readTimeout
+	from, started, patience := first.Revision(), time.Now(), f.readTimeout
+	longest := catchUpTimeouts * f.readTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		longest = min(longest, time.Until(deadline)/3) // The rest is for the store.
+	}
+	// onItsWay says that at its pace so far the cache would arrive in time.
+	onItsWay := func(at int64) bool {
+		return r.Shape == route.LargeList && from < at && at < revision &&
+			float64(time.Since(started))*float64(revision-from)/float64(at-from) < float64(longest)
+	}
 	if f.stalled.Load() {
 		patience = min(patience, stalledPatience)
 	}
@@ -127,7 +143,7 @@ func (f *freshness) reach(ctx context.Context, revision int64, confirmed bool) (
 			return nil, route.MissInDoubt
 		case snapshot.Revision() < revision && f.feed.WhyNoProgress() != nil:
 			return nil, route.MissNoProgress
-		case time.Since(started) >= patience:
+		case time.Since(started) >= patience && !onItsWay(snapshot.Revision()):
 			return nil, route.MissLagging
 		}
 		select {

@@ -34,6 +34,14 @@ func (s *Session) Snapshot(ctx context.Context, r route.Read) (*watchcache.Snaps
 	return s.fresh.snapshot(ctx, r)
 }
 
+// Recall returns the cache's entry for a record that was read from the store, or nil if it has none that it can vouch for.
+func (s *Session) Recall(r feed.Record) *watchcache.Entry {
+	if !s.Intact() {
+		return nil
+	}
+	return entryOf(s.Cache.Snapshot(), r)
+}
+
 // Recheck is for a request that covers unreadable values, and has them tried again. It returns nil
 // if they have healed or have just failed for good, and otherwise a 429.
 func (s *Session) Recheck(ctx context.Context, selector *watchcache.Selector, from string) error {

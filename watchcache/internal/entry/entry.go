@@ -39,7 +39,7 @@ type unreadable struct {
 	err    error
 }
 
-// blankText follows the key in the text of an entry without an object.
+// blankText follows the key in the text of an entry that no selector looks at.
 const blankText = "\x00\x00\x00\x00\x00"
 
 // Size is the heap of an Entry without what it points to.
@@ -71,6 +71,12 @@ func (e *Entry) Readable() bool { return e.unreadable == nil }
 
 // Object returns a new copy of the object, which the caller owns. The entry must be readable.
 func (e *Entry) Object() runtime.Object { return e.packed.Unpack(e.identity()) }
+
+// View is Object for a caller that only reads it.
+func (e *Entry) View() runtime.Object {
+	obj, _ := e.packed.View(e.identity())
+	return obj
+}
 
 // Slot implements encoded.Object.
 func (e *Entry) Slot() *encoded.Slot { return &e.slot }

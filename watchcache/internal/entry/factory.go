@@ -53,23 +53,30 @@ type resourceType struct {
 
 // NewFactory returns a factory that charges the tracker. onMismatch is called if packing fails a check.
 func NewFactory(config Config, tracker *memory.Tracker, onMismatch func()) *Factory {
-	f := &Factory{config: config, id: resourceType{config.Resource, reflect.TypeOf(config.NewFunc())}, account: tracker.Open(memory.Entries, nil)}
+	f := &Factory{config: config, id: config.id(), packer: config.newPacker(onMismatch), account: tracker.Open(memory.Entries, nil)}
 	f.names = newNameTable(f.account)
 	f.config.Unpacked = f.WhyUnpacked() != nil
-	f.packer = compact.NewPacker(func(err error) {
-		mispacked.Store(f.id, true)
-		onMismatch()
-		klog.Background().Error(err, "Packing failed a check; new objects of this resource stay unpacked. Please report this, and restart with --crowsnest-packing=false", "resource", config.Resource)
-	})
 	return f
 }
 
+func (c Config) id() resourceType { return resourceType{c.Resource, reflect.TypeOf(c.NewFunc())} }
+
+func (c Config) newPacker(onMismatch func()) *compact.Packer {
+	return compact.NewPacker(func(err error) {
+		mispacked.Store(c.id(), true)
+		onMismatch()
+		klog.Background().Error(err, "Packing failed a check; new objects of this resource stay unpacked. Please report this, and restart with --crowsnest-packing=false", "resource", c.Resource)
+	})
+}
+
 // WhyUnpacked returns why new objects are held as they were decoded, or nil.
-func (f *Factory) WhyUnpacked() error {
-	if _, ok := mispacked.Load(f.id); ok {
+func (f *Factory) WhyUnpacked() error { return f.config.whyUnpacked() }
+
+func (c Config) whyUnpacked() error {
+	if _, ok := mispacked.Load(c.id()); ok {
 		return errors.New("packing failed a check")
 	}
-	if f.config.Unpacked {
+	if c.Unpacked {
 		return errors.New("packing is turned off")
 	}
 	return nil

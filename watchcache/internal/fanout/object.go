@@ -81,7 +81,11 @@ func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Obj
 	case o.frames != nil:
 		return o.frames.CacheEncode(o.place, id, encode, w)
 	}
-	return o.store.WriteFrame(o.entry.Slot(), id, o.deletedAt != 0, render, w)
+	var relay *encoded.Relay
+	if o.out != nil {
+		relay = o.out.relay
+	}
+	return o.store.WriteFrame(encoded.Event{Slot: o.entry.Slot(), Encoder: id, Deleted: o.deletedAt != 0}, render, w, relay)
 }
 
 // GetObject implements runtime.CacheableObject. The caller owns the result.

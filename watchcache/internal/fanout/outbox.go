@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/worker"
 )
 
@@ -34,6 +35,7 @@ type outbox struct {
 	share  *atomic.Int64 // the limit for a channel that is empty now
 	// emptied is a hint from the objects of the events, since a channel does not tell when it is read.
 	emptied worker.Signal
+	relay   *encoded.Relay // of the request
 
 	// These belong to the sender, and count from when the channel was last seen empty.
 	limit, bytes, heaviest int64

@@ -70,6 +70,8 @@ type Request struct {
 	Entries []*entry.Entry
 	// SendInitial, if not nil, takes the place of an ADDED event for each entry.
 	SendInitial InitialSender
+	// Relay, if not nil, is given the deflated form of each later event while that is written.
+	Relay *encoded.Relay
 	// EndBookmark closes the initial events with a bookmark, and Bookmarks asks for periodic ones.
 	EndBookmark, Bookmarks bool
 	// OnStarted is called once the initial and replayed events are on their way, or never will be.
@@ -130,7 +132,7 @@ func (d *Dispatcher) Watch(ctx context.Context, request Request) (*Watcher, erro
 	}
 	w := &Watcher{
 		dispatcher: d, selector: sel, client: quota.ClientOf(ctx), after: request.After, revisionEnd: math.MinInt64,
-		out:        &outbox{events: make(chan watch.Event, buffer), emptied: worker.NewSignal(), share: d.outboxShare},
+		out:        &outbox{events: make(chan watch.Event, buffer), emptied: worker.NewSignal(), share: d.outboxShare, relay: request.Relay},
 		bookmarked: request.Bookmarks, selective: sel.Weight > 0 || sel.Start != d.Prefix,
 	}
 	w.ctx, w.cancel = context.WithCancel(ctx)

@@ -1,0 +1,45 @@
+package share
+
+import (
+	"context"
+	"fmt"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apiserver/pkg/authentication/user"
+	"k8s.io/apiserver/pkg/endpoints/request"
+
+	"github.com/crowsnest/crowsnest/internal/upstream"
+)
+
+// Filtered reports whether a request has come through the filter. No other is taken, or draws on the bound.
+func Filtered(ctx context.Context) bool {
+	x := exchangeFrom(ctx)
+	return x != nil && x.loan != nil
+}
+
+// Hold waits until the request may hold that many more bytes until it ends.
+func (r *Resource) Hold(ctx context.Context, bytes int64) error {
+	if !Filtered(ctx) || isLoopback(ctx) {
+		return nil
+	}
+	if err := exchangeFrom(ctx).loan.Grow(ctx, bytes, r.metrics.ListWaits); err != nil {
+		return apierrors.NewTimeoutError(fmt.Sprintf("this list of %s has to be held in memory whole, and waited in vain for other such lists to end; ask for it in pages", r.metrics), 1)
+	}
+	return nil
+}
+
+// HoldDecoded is Hold for objects of that weight, which the server is to encode all at once.
+func (r *Resource) HoldDecoded(ctx context.Context, weight int64) error {
+	if !Filtered(ctx) {
+		return nil
+	}
+	return r.Hold(ctx, weight*exchangeFrom(ctx).bloat())
+}
+
+func (x *exchange) bloat() int64 { return int64(upstream.Bloat(x.req)) }
+
+// isLoopback is for requests that never wait, as the one whose turn it is may be waiting for them.
+func isLoopback(ctx context.Context) bool {
+	u, ok := request.UserFrom(ctx)
+	return ok && u.GetName() == user.APIServerUser
+}

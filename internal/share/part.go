@@ -1,0 +1,162 @@
+package share
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/crowsnest/crowsnest/internal/encoded"
+	"github.com/crowsnest/crowsnest/internal/envelope"
+)
+
+// probeLen is how many objects show whether a list can be cut.
+const probeLen = 8
+
+// part is some consecutive objects of a list.
+type part interface {
+	Len() int
+	Objects() iter.Seq[encoded.Object]
+	// size returns the length of their items, with a separator for each. hold says that there is room
+	// to hold on to those.
+	size(ctx context.Context, hold bool) (int64, error)
+	// send writes lead and the items, and returns their number. If it cannot get them all, it writes nothing.
+	send(ctx context.Context, lead string, out *encoded.Output) (int, error)
+}
+
+// keptPart is in a format whose bytes all clients share.
+type keptPart struct {
+	encoded.Stage
+	list   *takenList
+	sender encoded.Sender
+}
+
+func (l *takenList) keptParts(sender encoded.Sender) (parts []part) {
+	for stage := range l.Store.Stages(l.Objects, l.Filtered) {
+		parts = append(parts, keptPart{Stage: stage, list: l, sender: sender})
+	}
+	return parts
+}
+
+func (p keptPart) size(ctx context.Context, _ bool) (int64, error) {
+	return p.sender.Size(ctx, p.Stage, p.list.acceptsGzip)
+}
+
+func (p keptPart) send(ctx context.Context, lead string, out *encoded.Output) (int, error) {
+	return p.Len(), p.list.resource.send(ctx, p.sender, lead, p.Stage, out)
+}
+
+// freshPart is one batch, which is encoded for this client alone.
+type freshPart struct {
+	objects   []encoded.Object
+	encode    itemEncoder
+	separator string
+	held      [][]byte
+}
+
+// itemEncoder returns bytes that the caller owns.
+type itemEncoder func(context.Context, []encoded.Object) ([][]byte, error)
+
+func (l *takenList) freshParts(ctx context.Context, encoder batchEncoder, mediaType string) (parts []part, err error) {
+	objects, weight, traits := slices.Collect(l.Objects), l.x.batchWeight(), encoder.around.Traits()
+	sample := sampleOf(objects, weight)
+	items, err := encoder.probe(sample)
+	if err != nil {
+		return nil, err
+	}
+	encode := encoder.encodeFresh
+	if traits.Table && !traits.Indented && mediaType == runtime.ContentTypeJSON {
+		encode = l.rowEncoder(ctx, encoder, sample, items)
+	}
+	for batch := range encoded.Batches(slices.Values(objects), weight) {
+		parts = append(parts, &freshPart{objects: batch, encode: encode, separator: traits.Separator})
+	}
+	return parts, nil
+}
+
+// sampleOf returns a few objects from all over the list.
+func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
+	n := min(probeLen, len(objects))
+	for i := 0; i < n && (i < 2 || weight > 0); i++ {
+		sample = append(sample, objects[i*(len(objects)-1)/max(n-1, 1)])
+		weight -= sample[i].Weight()
+	}
+	return sample
+}
+
+// probe returns the items of a sample, and fails unless each object has one, in its place. A
+// conversion is free to sort a list, as the Table of flow schemas does, and then it cannot be cut.
+// The first object comes again at the end, where no sorting would leave it.
+func (e batchEncoder) probe(sample []encoded.Object) (items [][]byte, err error) {
+	e.choice = e.choice.WithRows(metav1.IncludeMetadata)
+	objects := decode(slices.Concat(sample, sample[:1]))
+	marks := make([][2]string, len(objects))
+	for i, obj := range objects {
+		object, err := meta.Accessor(obj)
+		if err != nil {
+			return nil, err
+		}
+		marks[i] = [2]string{object.GetName(), object.GetResourceVersion()}
+	}
+	if items, err = e.encode(objects, new(bytes.Buffer)); err != nil {
+		return nil, err
+	}
+	if !slices.EqualFunc(items, marks, func(item []byte, mark [2]string) bool {
+		return bytes.Contains(item, []byte(mark[0])) && bytes.Contains(item, []byte(mark[1]))
+	}) {
+		return nil, fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
+	}
+	return items[:len(sample)], nil
+}
+
+func (e batchEncoder) encodeFresh(_ context.Context, objects []encoded.Object) ([][]byte, error) {
+	return e.encode(decode(objects), new(bytes.Buffer))
+}
+
+func decode(objects []encoded.Object) []runtime.Object {
+	decoded := make([]runtime.Object, len(objects))
+	for i, o := range objects {
+		decoded[i] = o.Object()
+	}
+	return decoded
+}
+
+func (p *freshPart) Len() int                          { return len(p.objects) }
+func (p *freshPart) Objects() iter.Seq[encoded.Object] { return slices.Values(p.objects) }
+
+func (p *freshPart) size(ctx context.Context, hold bool) (size int64, err error) {
+	items, err := p.encode(ctx, p.objects)
+	for _, item := range items {
+		size += int64(len(p.separator) + len(item))
+	}
+	if hold {
+		p.held = items
+	}
+	return size, err
+}
+
+func (p *freshPart) send(ctx context.Context, lead string, out *encoded.Output) (_ int, err error) {
+	items := p.held
+	if items == nil {
+		if items, err = p.encode(ctx, p.objects); err != nil {
+			return 0, err
+		}
+	}
+	return writeItems(out, lead, p.separator, items), out.Err()
+}
+
+// writeItems returns their number, and leaves any error in out.
+func writeItems(out *encoded.Output, lead, separator string, items [][]byte) int {
+	before, between := []byte(lead), []byte(separator)
+	for _, item := range items {
+		_, _ = out.Write(before)
+		_, _ = out.Write(item)
+		before = between
+	}
+	return len(items)
+}

@@ -1,0 +1,74 @@
+package share
+
+import (
+	"net/http"
+
+	"github.com/crowsnest/crowsnest/internal/encoded"
+	"github.com/crowsnest/crowsnest/internal/upstream"
+)
+
+// watchWriter is what the server writes a watch to. It passes everything on, unless it has taken over
+// compression. Then the whole watch is one gzip member, since not every client reads on after the first.
+//
+// It belongs to the request's goroutine.
+type watchWriter struct {
+	http.ResponseWriter
+	// relay is set by storage, before anything is written, if the watch is to be compressed.
+	relay *encoded.Relay
+	// member is set from the header on, if there is to be one.
+	member  *encoded.Output
+	discard bool
+}
+
+// Unwrap implements responsewriter.UserProvidedDecorator.
+func (w *watchWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w *watchWriter) WriteHeader(status int) {
+	// A handler of the server's own may have passed on a copy of the request, which still asks for gzip.
+	if w.relay != nil && status == http.StatusOK && w.Header().Get("Content-Encoding") == "" {
+		upstream.AnnounceGzip(w.Header())
+		w.member = encoded.NewOutput(w.ResponseWriter, true)
+		w.member.Relay = w.relay
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *watchWriter) Write(p []byte) (int, error) {
+	switch {
+	case w.discard:
+		return len(p), nil
+	case w.member != nil:
+		return w.member.Write(p)
+	}
+	return w.ResponseWriter.Write(p)
+}
+
+// discarding drops what is written during f.
+func (w *watchWriter) discarding(f func()) {
+	w.discard = true
+	f()
+	w.discard = false
+}
+
+// Flush implements http.Flusher.
+func (w *watchWriter) Flush() {
+	if w.member != nil {
+		_ = w.member.Flush() // the next Write fails too
+	}
+	_ = http.NewResponseController(w.ResponseWriter).Flush()
+}
+
+// output returns where a bundle is to write.
+func (w *watchWriter) output() *encoded.Output {
+	if w.member != nil {
+		return w.member
+	}
+	return encoded.NewOutput(w.ResponseWriter, false)
+}
+
+// finish is called when the watch has ended.
+func (w *watchWriter) finish(aborted bool) {
+	if w.member != nil && !aborted {
+		_ = w.member.Close() // fails only if the client has left
+	}
+}

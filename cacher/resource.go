@@ -23,10 +23,8 @@ import (
 	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/quota"
-	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 	"github.com/crowsnest/crowsnest/internal/upstream"
-	"github.com/crowsnest/crowsnest/watchcache"
 )
 
 // Resource is one resource's storage, for code in the server's process. It lies below the
@@ -115,9 +113,7 @@ func (c *Cacher) open(r *Resource, args openArgs, withCache bool) (destroy func(
 	}
 
 	metrics, stop := telemetry.Acquire(r.name, c.budget), func() {}
-	lists := &lister{source: source, metrics: metrics, shared: share.NewResource(r.New(), c.settings.CheckSharedEvery, metrics), objects: watchcache.ObjectConfig{
-		Resource: r.name, NewFunc: r.New, GetAttrs: r.GetAttrs, Unpacked: !c.settings.Packing, Confidential: r.name == schema.GroupResource{Resource: "secrets"},
-	}}
+	lists := newLister(r, source, c.settings, metrics)
 	if withCache {
 		s := c.newCached(r, args, lists)
 		r.Storage, stop = s, s.stop

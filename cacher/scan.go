@@ -2,8 +2,12 @@ package cacher
 
 import (
 	"context"
+	"strings"
+	"sync/atomic"
+	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
@@ -11,9 +15,18 @@ import (
 	"github.com/crowsnest/crowsnest/internal/compact"
 	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/pause"
+	"github.com/crowsnest/crowsnest/internal/settings"
 	"github.com/crowsnest/crowsnest/internal/share"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
+	"github.com/crowsnest/crowsnest/internal/worker"
 	"github.com/crowsnest/crowsnest/watchcache"
+)
+
+const (
+	// largeScan is the stored bytes from which a scan fills the buffers of its stream from etcd, which take about 15 MB.
+	largeScan = 4 << 20
+	// scanTurn is how long such a scan may keep another waiting.
+	scanTurn = 2 * time.Second
 )
 
 // lister is what the lists of a resource need, with a cache or without.
@@ -22,6 +35,22 @@ type lister struct {
 	objects watchcache.ObjectConfig
 	metrics *telemetry.Resource
 	shared  *share.Resource
+
+	// turns is for large scans. Each resource has its own, as they may all hang in its webhook.
+	turns worker.Turns
+	// root is the key of the whole resource, and small says that the last scan of all of it was not large.
+	root  string
+	small atomic.Bool
+}
+
+func newLister(r *Resource, source feed.Source, tuning settings.Settings, metrics *telemetry.Resource) *lister {
+	return &lister{
+		source: source, metrics: metrics, shared: share.NewResource(r.New(), tuning.CheckSharedEvery, metrics),
+		turns: worker.NewTurns(), root: r.keyPrefix(),
+		objects: watchcache.ObjectConfig{
+			Resource: r.name, NewFunc: r.New, GetAttrs: r.GetAttrs, Unpacked: !tuning.Packing, Confidential: r.name == schema.GroupResource{Resource: "secrets"},
+		},
+	}
 }
 
 // listFromStore gathers entries as a cache would have, so that they take the same way to the client.
@@ -40,7 +69,7 @@ func (l *lister) listFromStore(ctx context.Context, key string, opts storage.Lis
 	}
 	g := &gathering{lister: l, session: session, selector: selector}
 	g.Reset()
-	end, err := pause.Abandon(ctx, func() (apilist.End, error) { return source.Select(ctx, key, opts, g) })
+	end, err := g.gather(ctx, source, key, opts)
 	if err != nil {
 		return err
 	}
@@ -55,7 +84,32 @@ type gathering struct {
 	session  *session.Session
 	selector *watchcache.Selector
 	scratch  *watchcache.Scratch
-	held     int64
+	// held is what the request has been lent, and read the stored bytes that the store has sent.
+	held, read int64
+}
+
+func (g *gathering) gather(ctx context.Context, source feed.Selector, key string, opts storage.ListOptions) (apilist.End, error) {
+	l := g.lister
+	paged := opts.Predicate.Limit > 0 && opts.Predicate.Empty()
+	whole := !paged && strings.TrimSuffix(key, "/")+"/" == l.root
+	large := whole && !l.small.Load()
+	if g.session != nil && !paged {
+		snapshot := g.session.Cache.Snapshot()
+		size := snapshot.Size()
+		large = int64(snapshot.Count(g.selector, ""))*size.StoredBytes > largeScan*int64(size.Entries)
+	}
+	if large && !share.IsLoopback(ctx) {
+		end, err := l.turns.Take(ctx, scanTurn)
+		if err != nil {
+			return apilist.End{}, err
+		}
+		defer end()
+	}
+	end, err := pause.Abandon(ctx, func() (apilist.End, error) { return source.Select(ctx, key, opts, g) })
+	if err == nil && whole && opts.Predicate.Limit <= 0 {
+		l.small.Store(g.read < largeScan)
+	}
+	return end, err
 }
 
 func (g *gathering) Len() int { return len(g.entries) }
@@ -65,7 +119,7 @@ func (g *gathering) Reset() {
 }
 
 func (g *gathering) Recall(r feed.Record) bool {
-	if g.session == nil {
+	if g.read += int64(len(r.Value)); g.session == nil {
 		return false
 	}
 	e := g.session.Recall(r)

@@ -121,11 +121,9 @@ func TestSharedReadsPassTheServersFilters(t *testing.T) {
 		return nil
 	})
 
-	// The requests for batches are counted apart, and not in the SLI.
 	scraped := s.scrape(t)
 	for pattern, want := range map[string]float64{
-		`apiserver_request_total{.*dry_run="",.*resource="pods".*verb="LIST"`:         2,
-		`apiserver_request_total{.*dry_run="All",.*resource="pods".*verb="LIST"`:      2, // a batch and a check
+		`apiserver_request_total{.*resource="pods".*verb="LIST"`:                      2,
 		`apiserver_request_sli_duration_seconds_count{.*resource="pods".*verb="LIST"`: 2,
 		`apiserver_watch_events_total{.*resource="pods"`:                              2 * (count + 1),
 		`apiserver_init_events_total{.*resource="pods"`:                               2 * count,

@@ -31,8 +31,8 @@ type chunk struct {
 type span struct{ end, size uint32 }
 
 func newChunk(items [][]byte) *chunk {
-	scratch := getBuffer()
-	defer putBuffer(scratch)
+	scratch := GetBuffer()
+	defer PutBuffer(scratch)
 	p := &chunk{spans: make([]span, len(items))}
 	encode := s2.Encode //nolint:staticcheck // Its successor is one more module, and Kubernetes links this one already.
 	for i, item := range items {

@@ -117,9 +117,9 @@ func (b *FrameSet) CacheEncode(member int, id runtime.Identifier, encode func(ru
 		// The failure may have been another member's.
 		return encode(b.Objects[member].Object(), w)
 	}
-	r, buf := getReader(), getBuffer()
+	r, buf := getReader(), GetBuffer()
 	defer putReader(r)
-	defer putBuffer(buf)
+	defer PutBuffer(buf)
 	if err := r.read(items[member], buf); err != nil {
 		return err
 	}

@@ -9,7 +9,6 @@ import (
 	goruntime "runtime"
 	"runtime/debug"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -173,8 +172,8 @@ func (j *job) makeChunks(plans []plan) ([]*chunk, error) {
 	if len(objects) == 0 {
 		return nil, nil
 	}
-	scratch := getBuffer()
-	defer putBuffer(scratch)
+	scratch := GetBuffer()
+	defer PutBuffer(scratch)
 	encoded, err := j.encode(objects, scratch)
 	if err != nil {
 		return nil, err
@@ -240,8 +239,8 @@ func (j *job) makeBlocks(ctx context.Context) error {
 }
 
 func (j *job) deflate(items []item) (*chunk, error) {
-	plain := getBuffer()
-	defer putBuffer(plain)
+	plain := GetBuffer()
+	defer PutBuffer(plain)
 	texts, err := readAll(items, plain)
 	if err != nil {
 		return nil, err
@@ -274,18 +273,4 @@ func spread(n int, do func(i int) error) error {
 		errs[i] = do(i)
 	})
 	return cmp.Or(errs...)
-}
-
-// maxPooled keeps one huge object from leaving a huge buffer behind.
-const maxPooled = 2 * batchWeight
-
-var buffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
-
-func getBuffer() *bytes.Buffer { return buffers.Get().(*bytes.Buffer) }
-
-func putBuffer(b *bytes.Buffer) {
-	if b.Cap() <= maxPooled {
-		b.Reset()
-		buffers.Put(b)
-	}
 }

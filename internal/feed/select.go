@@ -17,7 +17,7 @@ type Selector interface {
 
 // Selection gathers the objects of one list, in key order.
 type Selection interface {
-	// Recall reports whether it has dealt with the record without having it decoded, predicate and all.
+	// Recall is offered each record first. It reports whether it has dealt with the record without having it decoded, predicate and all.
 	Recall(Record) bool
 	// Add takes over a record's object, which matches the predicate.
 	Add(context.Context, Record, runtime.Object) error

@@ -19,7 +19,7 @@ func Filtered(ctx context.Context) bool {
 
 // Hold waits until the request may hold that many more bytes until it ends.
 func (r *Resource) Hold(ctx context.Context, bytes int64) error {
-	if !Filtered(ctx) || isLoopback(ctx) {
+	if !Filtered(ctx) || IsLoopback(ctx) {
 		return nil
 	}
 	if err := exchangeFrom(ctx).loan.Grow(ctx, bytes, r.metrics.ListWaits); err != nil {
@@ -38,8 +38,8 @@ func (r *Resource) HoldDecoded(ctx context.Context, weight int64) error {
 
 func (x *exchange) bloat() int64 { return int64(upstream.Bloat(x.req)) }
 
-// isLoopback is for requests that never wait, as the one whose turn it is may be waiting for them.
-func isLoopback(ctx context.Context) bool {
+// IsLoopback is for requests that never wait, as the one whose turn it is may be waiting for them.
+func IsLoopback(ctx context.Context) bool {
 	u, ok := request.UserFrom(ctx)
 	return ok && u.GetName() == user.APIServerUser
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -13,10 +14,18 @@ import (
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/envelope"
+	"github.com/crowsnest/crowsnest/internal/worker"
 )
 
-// probeLen is how many objects show whether a list can be cut.
-const probeLen = 8
+const (
+	// probeLen is how many objects show whether a list can be cut.
+	probeLen = 8
+	// batchTurn is many times what a batch takes.
+	batchTurn = 200 * time.Millisecond
+)
+
+// batchTurns is for the batches of all fresh parts, as the cores are the process's.
+var batchTurns = worker.NewTurns()
 
 // part is some consecutive objects of a list.
 type part interface {
@@ -56,16 +65,20 @@ type freshPart struct {
 	objects   []encoded.Object
 	encode    itemEncoder
 	separator string
-	held      [][]byte
+	// items are parts of body, which is nil unless they are at hand.
+	items [][]byte
+	body  *bytes.Buffer
 }
 
-// itemEncoder returns bytes that the caller owns.
-type itemEncoder func(context.Context, []encoded.Object) ([][]byte, error)
+// itemEncoder returns parts of body.
+type itemEncoder func(ctx context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error)
 
 func (l *takenList) freshParts(ctx context.Context, encoder batchEncoder, mediaType string) (parts []part, err error) {
 	objects, weight, traits := slices.Collect(l.Objects), l.x.batchWeight(), encoder.around.Traits()
 	sample := sampleOf(objects, weight)
-	items, err := encoder.probe(sample)
+	scratch := encoded.GetBuffer()
+	defer encoded.PutBuffer(scratch)
+	items, err := encoder.probe(sample, scratch)
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +105,7 @@ func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
 // probe returns the items of a sample, and fails unless each object has one, in its place. A
 // conversion is free to sort a list, as the Table of flow schemas does, and then it cannot be cut.
 // The first object comes again at the end, where no sorting would leave it.
-func (e batchEncoder) probe(sample []encoded.Object) (items [][]byte, err error) {
+func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) (items [][]byte, err error) {
 	e.choice = e.choice.WithRows(metav1.IncludeMetadata)
 	objects := decode(slices.Concat(sample, sample[:1]))
 	marks := make([][2]string, len(objects))
@@ -103,7 +116,7 @@ func (e batchEncoder) probe(sample []encoded.Object) (items [][]byte, err error)
 		}
 		marks[i] = [2]string{object.GetName(), object.GetResourceVersion()}
 	}
-	if items, err = e.encode(objects, new(bytes.Buffer)); err != nil {
+	if items, err = e.encode(objects, body); err != nil {
 		return nil, err
 	}
 	if !slices.EqualFunc(items, marks, func(item []byte, mark [2]string) bool {
@@ -114,8 +127,8 @@ func (e batchEncoder) probe(sample []encoded.Object) (items [][]byte, err error)
 	return items[:len(sample)], nil
 }
 
-func (e batchEncoder) encodeFresh(_ context.Context, objects []encoded.Object) ([][]byte, error) {
-	return e.encode(decode(objects), new(bytes.Buffer))
+func (e batchEncoder) encodeFresh(_ context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
+	return e.encode(decode(objects), body)
 }
 
 func decode(objects []encoded.Object) []runtime.Object {
@@ -129,25 +142,44 @@ func decode(objects []encoded.Object) []runtime.Object {
 func (p *freshPart) Len() int                          { return len(p.objects) }
 func (p *freshPart) Objects() iter.Seq[encoded.Object] { return slices.Values(p.objects) }
 
-func (p *freshPart) size(ctx context.Context, hold bool) (size int64, err error) {
-	items, err := p.encode(ctx, p.objects)
-	for _, item := range items {
-		size += int64(len(p.separator) + len(item))
+func (p *freshPart) load(ctx context.Context) error {
+	if p.body != nil {
+		return nil
 	}
-	if hold {
-		p.held = items
+	end, err := batchTurns.Take(ctx, batchTurn)
+	if err != nil {
+		return err
 	}
-	return size, err
+	defer end()
+	p.body = encoded.GetBuffer()
+	p.items, err = p.encode(ctx, p.objects, p.body)
+	return err
 }
 
-func (p *freshPart) send(ctx context.Context, lead string, out *encoded.Output) (_ int, err error) {
-	items := p.held
-	if items == nil {
-		if items, err = p.encode(ctx, p.objects); err != nil {
-			return 0, err
-		}
+func (p *freshPart) drop() {
+	encoded.PutBuffer(p.body)
+	p.body, p.items = nil, nil
+}
+
+func (p *freshPart) size(ctx context.Context, hold bool) (size int64, err error) {
+	if err := p.load(ctx); err != nil {
+		return 0, err
 	}
-	return writeItems(out, lead, p.separator, items), out.Err()
+	for _, item := range p.items {
+		size += int64(len(p.separator) + len(item))
+	}
+	if !hold {
+		p.drop()
+	}
+	return size, nil
+}
+
+func (p *freshPart) send(ctx context.Context, lead string, out *encoded.Output) (int, error) {
+	if err := p.load(ctx); err != nil {
+		return 0, err
+	}
+	defer p.drop()
+	return writeItems(out, lead, p.separator, p.items), out.Err()
 }
 
 // writeItems returns their number, and leaves any error in out.

@@ -62,9 +62,9 @@ func (l *takenList) metadataSender() encoded.Sender {
 	})
 }
 
-func (t *table) encode(ctx context.Context, objects []encoded.Object) ([][]byte, error) {
+func (t *table) encode(ctx context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
 	if t.gaveUp {
-		return t.whole.encodeFresh(ctx, objects)
+		return t.whole.encodeFresh(ctx, objects, body)
 	}
 	decoded, names := decode(objects), make([]string, len(objects))
 	for i, obj := range decoded {
@@ -74,7 +74,10 @@ func (t *table) encode(ctx context.Context, objects []encoded.Object) ([][]byte,
 		}
 		names[i] = object.GetName()
 	}
-	rows, err := t.cells.encode(decoded, new(bytes.Buffer))
+	cells, metadata := encoded.GetBuffer(), encoded.GetBuffer()
+	defer encoded.PutBuffer(cells)
+	defer encoded.PutBuffer(metadata)
+	rows, err := t.cells.encode(decoded, cells)
 	if err != nil {
 		return nil, err
 	}
@@ -82,14 +85,18 @@ func (t *table) encode(ctx context.Context, objects []encoded.Object) ([][]byte,
 	if t.gaveUp = !slices.EqualFunc(rows, names, func(row []byte, name string) bool {
 		return bytes.HasSuffix(row, []byte(objectMember+noObject+rowEnd)) && bytes.Contains(row, []byte(`"`+name+`"`))
 	}); t.gaveUp {
-		return t.whole.encodeFresh(ctx, objects)
+		return t.whole.encodeFresh(ctx, objects, body)
 	}
-	items, err := t.metadata.Read(ctx, t.store, objects, new(bytes.Buffer))
+	items, err := t.metadata.Read(ctx, t.store, objects, metadata)
 	if err != nil {
 		return nil, err
 	}
 	for i, row := range rows {
-		rows[i] = slices.Concat(row[:len(row)-len(noObject+rowEnd)], items[i], []byte(rowEnd))
+		start := body.Len()
+		body.Write(row[:len(row)-len(noObject+rowEnd)])
+		body.Write(items[i])
+		body.WriteString(rowEnd)
+		rows[i] = body.Bytes()[start:] // If the buffer grows, this stays in the old one.
 	}
 	return rows, nil
 }

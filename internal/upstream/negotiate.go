@@ -88,13 +88,13 @@ func (f Format) Choice(req *http.Request, unstructured bool) Choice {
 // decoded size. It builds indented JSON whole and twice, and YAML by way of JSON and two trees.
 func Bloat(req *http.Request) int {
 	if strings.Contains(req.Header.Get("Accept"), "yaml") {
-		return 16
+		return 32
 	}
 	anyTable := &handlers.RequestScope{TableConvertor: rest.NewDefaultTableConvertor(schema.GroupResource{})}
 	if _, info, _ := negotiation.NegotiateOutputMediaType(req, offer(UsualMediaTypes()...), anyTable); info.Serializer != nil {
-		return 4
+		return 16
 	}
-	return 2
+	return 4
 }
 
 // Negotiate returns the format that a server with these media types chooses. With only the one

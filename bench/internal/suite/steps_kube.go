@@ -190,7 +190,8 @@ func kubeGets(t *trial) error {
 		clients.Requests = append(clients.Requests, client.Request{Target: path, Accept: jsonFormat, Gzip: true})
 		clients.Want = append(clients.Want, check.TallyOf(stamps[i]))
 	}
-	cpu, err := t.cpuPerRound(clients)
+	// It takes some seconds to include a fair share of collections.
+	cpu, err := t.cpuPerCall("", 5*time.Second, func(int) error { return t.ask("Read", clients, nil) })
 	return errors.Join(err, t.record(cpu/float64(len(paths))))
 }
 

@@ -128,6 +128,7 @@ func dialOptions(t storagebackend.TransportConfig) ([]grpc.DialOption, error) {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: dialTimeout}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connectionWindow),
+		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(newCodec())),
 	}
 	if t.TracerProvider != nil {
 		options = append(options, grpc.WithStatsHandler(otelgrpc.NewClientHandler(

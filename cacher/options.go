@@ -103,7 +103,7 @@ const (
 
 // AddFlags adds the --crowsnest-* flags.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
-	fs.Var(&o.MemoryBudget, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
+	fs.Var(size{&o.MemoryBudget}, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
 		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
 	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read the store at once while a cache lags. Further ones queue, or get 429.")
@@ -112,6 +112,16 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.DurationVar(&o.AuditInterval, auditIntervalFlag, o.AuditInterval, "Time between comparisons of each cache with etcd. 0 turns periodic ones off.")
 	fs.BoolVar(&o.SharedBytes, sharedBytesFlag, o.SharedBytes, "Serve lists and initial events from bytes that all clients share. If false, each response is encoded anew.")
 	fs.BoolVar(&o.Packing, packingFlag, o.Packing, "Hold objects in packed form. If false, they take about as much memory as in the stock cacher.")
+}
+
+// size is a quantity whose error says what is wanted, and not by a regular expression.
+type size struct{ *resource.QuantityValue }
+
+func (s size) Set(text string) error {
+	if s.QuantityValue.Set(text) != nil {
+		return errors.New("must be a number of bytes with a unit as in a Pod's resources, such as 600Mi or 2Gi, and no B")
+	}
+	return nil
 }
 
 // Validate returns an error, naming the flag, for each bad value.

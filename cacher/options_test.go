@@ -41,6 +41,12 @@ func TestABadFlagNamesItself(t *testing.T) {
 	}
 }
 
+func TestABudgetInGosUnitsIsExplained(t *testing.T) {
+	fs := pflag.NewFlagSet("", pflag.ContinueOnError)
+	NewOptions().AddFlags(fs)
+	expect.Contains(t, "the error", fs.Set(memoryBudgetFlag, "600MiB").Error(), "such as 600Mi")
+}
+
 func TestPackingIsOnUnlessTurnedOff(t *testing.T) {
 	for name, c := range map[string]struct {
 		option Option

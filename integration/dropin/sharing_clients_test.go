@@ -127,3 +127,36 @@ func TestAZippedWatchEndsCleanly(t *testing.T) {
 		stopping.Wait()
 	}
 }
+
+// https://github.com/kube-rs/kube/issues/2079
+func TestEveryCompressedWatchIsOneMember(t *testing.T) {
+	t.Parallel()
+	for name, change := range map[string]func(*podSetup){
+		"a plain registry":  func(*podSetup) {},
+		"one with a Watch":  withOwnList(func(context.Context) {}),
+		"an uncached store": func(s *podSetup) { s.etcd.EnableWatchCache = false },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := startPods(t, crowsnest, testenv.StartEtcd(t).Transport(), change).filled(t)
+			s.must(t, put(newPod("a", "first", 0)))
+			for i, accept := range []string{"application/json", asTable} {
+				_, body, err := s.send(t.Context(), request{path: allPods + "?watch=true&resourceVersion=0&allowWatchBookmarks=true", accept: accept, gzip: true})
+				expect.NoError(t, err)
+				defer func() { _ = body.Close() }()
+				member, err := gzip.NewReader(body.(*gunzip).ReadCloser)
+				expect.NoError(t, err)
+				member.Multistream(false)
+				events := linesOf(member)
+				readUntil := func(part string) {
+					for event := []byte(nil); !bytes.Contains(event, []byte(part)); {
+						event, err = events()
+						expect.NoError(t, err)
+					}
+				}
+				readUntil("BOOKMARK")
+				s.must(t, put(newPod("a", "first", 1+i)))
+				readUntil("MODIFIED")
+			}
+		})
+	}
+}

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
 	auditinternal "k8s.io/apiserver/pkg/apis/audit"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
@@ -51,6 +53,58 @@ func (l *auditLog) ProcessEvents(events ...*auditinternal.Event) bool {
 func (*auditLog) Run(<-chan struct{}) error { return nil }
 func (*auditLog) Shutdown()                 {}
 func (*auditLog) String() string            { return "test" }
+
+func (l *auditLog) expectNoPanic(t *testing.T) {
+	t.Helper()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	expect.Equal(t, "a panic was audited", strings.Contains(strings.Join(l.lines, "\n"), "panic"), false)
+}
+
+// await waits until the log has these lines, in any order.
+func (l *auditLog) await(t *testing.T, want ...string) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if slices.Sort(l.lines); !slices.Equal(l.lines, want) {
+			return fmt.Errorf("audited %q, want %q", l.lines, want)
+		}
+		return nil
+	})
+}
+
+// withoutProtobuf leaves a server the other formats.
+type withoutProtobuf struct{ runtime.NegotiatedSerializer }
+
+func (s withoutProtobuf) SupportedMediaTypes() []runtime.SerializerInfo {
+	return slices.DeleteFunc(slices.Clone(s.NegotiatedSerializer.SupportedMediaTypes()), func(info runtime.SerializerInfo) bool {
+		return info.MediaType == runtime.ContentTypeProtobuf
+	})
+}
+
+func TestNoFormatIsAuditedAsAFailure(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	etcd, log := testenv.StartEtcd(t), &auditLog{}
+	seedPods(etcd, testenv.ManyPods("a", 10, 0))
+	change := func(s *podSetup) { s.serializer = withoutProtobuf{serializer.NewCodecFactory(s.scheme)} }
+	theirs := startPods(t, stock, etcd.Transport(), change).filled(t)
+	s := startPods(t, crowsnest, etcd.Transport(), withUsers, change, func(s *podSetup) {
+		s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log
+	}).filled(t)
+
+	// This is what the garbage collector asks for.
+	r := request{path: allPods + "?user=owner", accept: runtime.ContentTypeProtobuf + asMetadataList + ",application/json" + asMetadataList}
+	expectSame(t, r, s.must(t, r), theirs.must(t, r))
+	s.expectNoneRepeated(t)
+	expect.Equal(t, "errors", testenv.Logged("shared bytes"), nil)
+
+	// No event can be encoded as a list.
+	s.expectBrokenOff(t, request{path: allPods + "?watch=true&user=owner", accept: "application/json" + asMetadataList})
+	log.await(t, "owner list 200, 0 pods", "owner watch 200, 0 pods")
+}
 
 func TestAClientThatLeavesIsNotAuditedAsAPanic(t *testing.T) {
 	t.Parallel()
@@ -107,19 +161,11 @@ func TestSharedReadsPassTheServersFilters(t *testing.T) {
 			expect.Equal(t, who+" at "+path, a.Head.Code, want[who])
 		}
 	}
-	want := []string{
+	log.await(t,
 		"auditor get 200, 0 pods", "auditor list 200, 200 pods", "auditor watch 200, 0 pods",
 		"guest get 403, 0 pods", "guest list 403, 0 pods", "guest watch 403, 0 pods",
 		"owner get 200, 0 pods", "owner list 200, 0 pods", "owner watch 200, 0 pods",
-	}
-	testenv.Eventually(t, func() error {
-		log.mu.Lock()
-		defer log.mu.Unlock()
-		if slices.Sort(log.lines); !slices.Equal(log.lines, want) {
-			return fmt.Errorf("audited %q, want %q", log.lines, want)
-		}
-		return nil
-	})
+	)
 
 	scraped := s.scrape(t)
 	for pattern, want := range map[string]float64{

@@ -29,10 +29,12 @@ import (
 )
 
 // withUsers lets a request name its user in the query.
-func withUsers(s *podSetup) {
+func withUsers(s *podSetup) { withGroup(s) }
+
+func withGroup(s *podSetup, groups ...string) {
 	s.config.Authentication.Authenticator = authenticator.RequestFunc(func(req *http.Request) (*authenticator.Response, bool, error) {
 		name := req.URL.Query().Get("user")
-		return &authenticator.Response{User: &user.DefaultInfo{Name: name}}, name != "stranger", nil
+		return &authenticator.Response{User: &user.DefaultInfo{Name: name, Groups: groups}}, name != "stranger", nil
 	})
 }
 

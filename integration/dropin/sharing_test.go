@@ -60,6 +60,12 @@ type conversions struct {
 
 func (c *conversions) set(hook func(*examplev1.Pod) error) { c.hook.Store(&hook) }
 
+func (c *conversions) noteList(items int) {
+	for n, longest := int64(items), c.longestList.Load(); n > longest && !c.longestList.CompareAndSwap(longest, n); {
+		longest = c.longestList.Load()
+	}
+}
+
 func (c *conversions) install(s *podSetup) {
 	seen := func(pod *examplev1.Pod) error {
 		if pod.Name == "" { // a bookmark
@@ -76,9 +82,7 @@ func (c *conversions) install(s *podSetup) {
 		return seen(out.(*examplev1.Pod))
 	}))
 	convertLists(s, func(list *examplev1.PodList) error {
-		for n, longest := int64(len(list.Items)), c.longestList.Load(); n > longest && !c.longestList.CompareAndSwap(longest, n); {
-			longest = c.longestList.Load()
-		}
+		c.noteList(len(list.Items))
 		for i := range list.Items {
 			if err := seen(&list.Items[i]); err != nil {
 				return err

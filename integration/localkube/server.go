@@ -31,6 +31,8 @@ type Config struct {
 	Dir string
 	// Flags are added to those that a server on loopback needs.
 	Flags []string
+	// Env is added to this process's environment.
+	Env []string
 	// Log receives the server's output.
 	Log io.Writer
 }
@@ -111,6 +113,7 @@ func (s *Server) spawn(config Config) error {
 		"--token-auth-file=" + tokens, "--authorization-mode=RBAC",
 		"--service-account-issuer=https://127.0.0.1", "--service-account-key-file=" + key, "--service-account-signing-key-file=" + key,
 	}, config.Flags)...)
+	cmd.Env = append(os.Environ(), config.Env...)
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = config.Log, config.Log, childAttributes()
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("%w; make crowsnest-apiserver builds it", err)

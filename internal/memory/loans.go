@@ -1,7 +1,6 @@
 package memory
 
 import (
-	"context"
 	"slices"
 	"sync"
 )
@@ -40,27 +39,21 @@ type Loan struct {
 // Open returns a loan of nothing.
 func (l *Loans) Open() *Loan { return &Loan{loans: l} }
 
-// Grow waits until the request may hold that much more, or until ctx ends. onWait is called if that takes any time.
-func (loan *Loan) Grow(ctx context.Context, bytes int64, onWait func()) error {
+// Grow asks for that much more, and returns nothing if the request may hold it at once. Otherwise granted
+// is closed when it may, and the caller must call done when it stops waiting.
+func (loan *Loan) Grow(bytes int64) (granted <-chan struct{}, done func()) {
 	l := loan.loans
 	l.mu.Lock()
+	defer l.mu.Unlock()
 	if l.grant(loan, bytes) {
-		l.mu.Unlock()
-		return nil
+		return nil, nil
 	}
 	w := &wish{loan: loan, bytes: bytes, granted: make(chan struct{})}
 	l.waiting = append(l.waiting, w)
-	l.mu.Unlock()
-
-	onWait()
-	select {
-	case <-w.granted:
-		return nil
-	case <-ctx.Done():
+	return w.granted, func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.waiting = slices.DeleteFunc(l.waiting, func(other *wish) bool { return other == w })
-		return context.Cause(ctx)
 	}
 }
 

@@ -3,6 +3,7 @@ package share
 import (
 	"context"
 	"fmt"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/authentication/user"
@@ -22,10 +23,24 @@ func (r *Resource) Hold(ctx context.Context, bytes int64) error {
 	if !Filtered(ctx) || IsLoopback(ctx) {
 		return nil
 	}
-	if err := exchangeFrom(ctx).loan.Grow(ctx, bytes, r.metrics.ListWaits); err != nil {
-		return apierrors.NewTimeoutError(fmt.Sprintf("this list of %s has to be held in memory whole, and waited in vain for other such lists to end; ask for it in pages", r.metrics), 1)
+	granted, giveUp := exchangeFrom(ctx).loan.Grow(bytes)
+	if granted == nil {
+		return nil
 	}
-	return nil
+	defer giveUp()
+	r.metrics.ListWaits()
+	// The client is to hear why, before the server's timeout says only that time is up.
+	var overdue <-chan time.Time
+	if deadline, ok := ctx.Deadline(); ok {
+		overdue = time.After(time.Until(deadline) * 19 / 20)
+	}
+	select {
+	case <-granted:
+		return nil
+	case <-overdue:
+	case <-ctx.Done():
+	}
+	return apierrors.NewTimeoutError(fmt.Sprintf("this list of %s has to be held in memory whole, and waited in vain for other such lists to end; ask for it in pages", r.metrics), 1)
 }
 
 // HoldDecoded is Hold for objects of that weight, which the server is to encode all at once.

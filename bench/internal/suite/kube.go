@@ -52,10 +52,16 @@ func (t *trial) runWhole() (err error) {
 }
 
 func (t *trial) kubeConfig() localkube.Config {
-	return localkube.Config{
+	config := localkube.Config{
 		Binary: t.APIServer, Etcd: t.Etcd.URL, Crowsnest: t.Contender != report.Stock, Log: os.Stderr,
 		Flags: []string{"--etcd-prefix=" + t.Dataset.EtcdPrefix(), "--request-timeout=10m"},
 	}
+	if t.scenario.limited {
+		s := t.sizing()
+		config.Env = []string{fmt.Sprint("GOMEMLIMIT=", s.goMemLimit)}
+		config.Flags = append(config.Flags, fmt.Sprint("--crowsnest-memory-budget=", s.budget), "--feature-gates=CBORServingAndStorage=true")
+	}
+	return config
 }
 
 // awaitFill makes the server the subject, once it has filled its cache and gone quiet.

@@ -15,6 +15,8 @@ type scenario struct {
 	resize func(dataset.Dataset) dataset.Dataset
 	// whole runs a real kube-apiserver, in place of one store in the contender process.
 	whole bool
+	// limited sets its memory as the guide to sizing does.
+	limited bool
 	// costly lists the contenders for which every step is costly.
 	costly []report.Contender
 	// tightBudget sets Crowsnest's memory budget to half of the stored bytes.
@@ -167,6 +169,11 @@ var sections = []section{
 			}},
 			{run: worstRestart, contenders: oursOnly, cumulative: true, rows: []row{
 				{"worst-restart", "Peak RSS of a restart under 10 paging clients ÷ the peak of the JSON lists", report.Times, aThirdMore},
+			}},
+		}},
+		{shapes: pods, resize: half, whole: true, limited: true, costly: caches, steps: []step{
+			{run: worstLimited, contenders: oursOnly, rows: []row{
+				{"worst-limited", "Peak RSS under every kind of read and a restart at once ÷ the guide's container", report.Times, target(1, 1)},
 			}},
 		}},
 		{shapes: pods, resize: times(5), whole: true, costly: caches, steps: []step{

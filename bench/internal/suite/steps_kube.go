@@ -22,13 +22,15 @@ type reading struct {
 }
 
 var (
-	jsonList          = reading{warmth: warmth{format: jsonFormat}}
-	protobufList      = reading{warmth: warmth{format: protobufFormat}}
-	metadataList      = reading{warmth: warmth{format: jsonFormat + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}}
-	tableList         = reading{warmth: warmth{format: jsonFormat + ";as=Table;g=meta.k8s.io;v=v1"}}
-	yamlList          = reading{warmth: warmth{format: "application/yaml"}}
-	jsonWatchList     = reading{warmth: warmth{watch: true, format: jsonFormat}, query: watchListQuery}
-	protobufWatchList = reading{warmth: warmth{watch: true, format: protobufFormat}, query: watchListQuery}
+	jsonList           = reading{warmth: warmth{format: jsonFormat}}
+	protobufList       = reading{warmth: warmth{format: protobufFormat}}
+	metadataList       = reading{warmth: warmth{format: jsonFormat + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"}}
+	tableList          = reading{warmth: warmth{format: jsonFormat + ";as=Table;g=meta.k8s.io;v=v1"}}
+	yamlList           = reading{warmth: warmth{format: "application/yaml"}}
+	cborList           = reading{warmth: warmth{format: "application/cbor"}}
+	protobufOrJSONList = reading{warmth: warmth{format: protobufFormat + "," + jsonFormat}}
+	jsonWatchList      = reading{warmth: warmth{watch: true, format: jsonFormat}, query: watchListQuery}
+	protobufWatchList  = reading{warmth: warmth{watch: true, format: protobufFormat}, query: watchListQuery}
 )
 
 func (r reading) plain() reading {

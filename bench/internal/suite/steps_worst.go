@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
+	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/integration/localkube"
 )
@@ -65,23 +67,87 @@ func worstAtScale(t *trial) error {
 	return worstGrowth(t)
 }
 
-// worstRestart has the clients knock from before the new process listens, so that they meet its fill.
-func worstRestart(t *trial) (err error) {
-	clients, err := t.clients(jsonList.paged(), 10)
-	if err != nil {
-		return err
-	}
+// relaunch replaces the server, and returns before the new one listens.
+func (t *trial) relaunch() error {
 	t.kube.Kill()
 	config := t.kubeConfig()
 	config.Identity = &t.kube.Identity
-	restarted, err := localkube.Launch(config)
+	next, err := localkube.Launch(config)
+	if err == nil {
+		t.kube = next
+	}
+	return err
+}
+
+// worstRestart has the clients knock from before the new process listens, so that they meet its fill.
+func worstRestart(t *trial) error {
+	clients, err := t.clients(jsonList.paged(), 10)
+	if err == nil {
+		err = t.relaunch()
+	}
 	if err != nil {
 		return err
 	}
-	t.kube, clients.Insistent = restarted, true
+	clients.Insistent = true
 	if err := errors.Join(t.ask("Read", clients, nil), t.kube.AwaitReady(context.Background()), t.awaitFill()); err != nil {
 		return err
 	}
 	peak, err := peakRSS(t.kube.PID)
 	return errors.Join(err, t.recordQuotient(0, report.Bytes, peak, t.ordinaryPeak))
+}
+
+// everyLoad is every kind of read.
+func (t *trial) everyLoad() []load {
+	return append(t.dearLoads(), load{jsonList, 2}, load{jsonList.plain(), 1}, load{jsonList.paged(), 4}, load{tableList.paged(), 1},
+		load{metadataList, 1}, load{cborList, 1}, load{jsonWatchList, 2}, load{protobufOrJSONList, 1})
+}
+
+// sizing is the guide's sum in docs/performance.md, for everyLoad.
+type sizing struct{ budget, goMemLimit, container int }
+
+func (t *trial) sizing() sizing {
+	const kb, mb = 1000, 1000_000
+	objects, responses := t.Dataset.Objects, 0
+	for _, l := range t.everyLoad() {
+		responses += l.clients
+	}
+	budget := max(objects*4*kb/2, 16<<20) // four formats
+	inUse := 60*mb + objects*13*kb/10 + budget + budget/4 + responses*4*mb + 15*mb
+	if t.Dataset.Shape == dataset.Unstructured {
+		inUse += 700 * kb
+	} else {
+		inUse += objects * 10 * kb
+	}
+	goMemLimit := inUse * 3 / 2
+	return sizing{budget: budget, goMemLimit: goMemLimit, container: goMemLimit*11/10 + 110*mb}
+}
+
+// worstLimited makes every kind of read at once. It does so again, and restarts the server under them.
+func worstLimited(t *trial) error {
+	readAll := func(insistent bool) error {
+		loads := t.everyLoad()
+		return parallel(len(loads), func(i int) error {
+			clients, err := t.clients(loads[i].reading, loads[i].clients)
+			if clients.Insistent = insistent; err != nil {
+				return err
+			}
+			return t.ask("Read", clients, nil)
+		})
+	}
+	if err := readAll(false); err != nil {
+		return err
+	}
+	answered := make(chan error, 1)
+	go func() { answered <- readAll(true) }()
+	time.Sleep(t.long(time.Second))
+	before, err := peakRSS(t.kube.PID)
+	if err := errors.Join(err, t.relaunch(), <-answered, t.kube.AwaitReady(context.Background()), t.awaitFill()); err != nil {
+		return err
+	}
+	after, err := peakRSS(t.kube.PID)
+	peak, limit := max(before, after), float64(t.sizing().container)
+	if err == nil && peak > limit {
+		err = fmt.Errorf("a container of %s would have been killed at %s", report.Bytes.Format(limit), report.Bytes.Format(peak))
+	}
+	return errors.Join(err, t.recordQuotient(0, report.Bytes, peak, limit))
 }

@@ -54,6 +54,7 @@ func TestWhereAReadGoesAfterAMiss(t *testing.T) {
 		"lagging page":                  {page, MissLagging, ToStoreQueued},
 		"lagging list":                  {list, MissLagging, ToStoreQueued},
 		"lagging list at a revision":    {since, MissLagging, ToStoreIfRoom},
+		"lagging next page":             {Read{Consistency: Exact, Revision: 5, Shape: SmallList}, MissLagging, ToStoreQueued},
 		"get behind a webhook":          {get, MissDecoding, ToStore},
 		"list behind a webhook":         {list, MissDecoding, ToStoreIfRoomSoon},
 		"the same at a revision":        {since, MissDecoding, ToRetry},

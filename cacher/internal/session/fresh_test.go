@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"time"
 
@@ -144,6 +145,38 @@ func TestACacheThatAppliesNothingIsLagging(t *testing.T) {
 			expect.NoError(t, r.cache.Apply(nil, 20))
 			f.onBeat(schedule.Beat{Revision: 20})
 			expect.NoError(t, f.doubt())
+		})
+	}
+}
+
+func TestALargeListWaitsForACacheThatIsOnItsWay(t *testing.T) {
+	for name, c := range map[string]struct {
+		shape route.Shape
+		// The cache has ten revisions to go, and takes this long for each of so many.
+		pace  time.Duration
+		steps int64
+		miss  error
+		wait  time.Duration
+	}{
+		"in time":       {route.LargeList, time.Second, 10, nil, 10 * time.Second},
+		"too slow":      {route.LargeList, 2 * time.Second, 10, route.MissLagging, 3 * time.Second},
+		"it stops":      {route.LargeList, time.Second, 4, route.MissLagging, 6 * time.Second},
+		"for one value": {route.SingleKey, time.Second, 10, route.MissLagging, 3 * time.Second},
+	} {
+		withRig(t, name, 10, nil, func(t *testing.T, r rig) {
+			var writer sync.WaitGroup
+			defer writer.Wait()
+			writer.Go(func() {
+				for step := range c.steps {
+					time.Sleep(c.pace)
+					expect.NoError(t, r.cache.Apply(nil, 11+step))
+				}
+			})
+			started := time.Now()
+			if _, err := freshnessOf(r, &scriptedFeed{drops: never}).snapshot(r.ctx, route.Read{Shape: c.shape}); err != c.miss {
+				t.Errorf("got %v", err)
+			}
+			expect.Equal(t, "the wait", time.Since(started).Round(time.Second), c.wait)
 		})
 	}
 }

@@ -1,0 +1,150 @@
+package dropin
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"runtime"
+	"testing"
+	"time"
+
+	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/authentication/user"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
+	"k8s.io/apiserver/pkg/registry/rest"
+
+	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/settings"
+)
+
+func cores() int { return runtime.GOMAXPROCS(0) }
+
+func impatient(s *settings.Settings) { s.FreshnessTimeout = 50 * time.Millisecond }
+
+// withOwnList gives the registry a List and a Watch of its own, which call during.
+func withOwnList(during func(context.Context)) func(*podSetup) {
+	return func(s *podSetup) {
+		s.registry = func(store *registry.Store) rest.Storage {
+			return editingRegistry{store, func(ctx context.Context, pods []example.Pod) []example.Pod { during(ctx); return pods }}
+		}
+	}
+}
+
+func (s *server) awaitSum(t *testing.T, pattern string, want float64) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if got := s.scrape(t).sum(pattern); got != want {
+			return fmt.Errorf("%s is %v, want %v", pattern, got, want)
+		}
+		return nil
+	})
+}
+
+// The bound has no room here, so that every large list needs the turn.
+func TestListsThatCannotBeCutTakeTurns(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	etcd, log, holding, release := testenv.StartEtcd(t), &auditLog{}, make(chan struct{}), make(chan struct{})
+	seedBatches(etcd)
+	seedPods(etcd, testenv.ManyPods("b", 50, batchedSize))
+	s := startPods(t, crowsnest, etcd.Transport(), withUsers, withCache(cacher.WithMemoryBudget(tinyBudget)),
+		func(s *podSetup) { s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log },
+		withOwnList(func(ctx context.Context) {
+			if isGuest(ctx) {
+				close(holding)
+				<-release
+			}
+		})).filled(t)
+
+	waiters := []request{get(podsIn("a") + "?user=guest"), get(podsIn("a")), {method: http.MethodDelete, path: podsIn("b")}}
+	answers := make(chan error, len(waiters))
+	for i, r := range waiters {
+		go func() {
+			_, err := s.succeed(t.Context(), r)
+			answers <- err
+		}()
+		<-holding
+		s.awaitSum(t, "crowsnest_list_waits_total", float64(i))
+	}
+	a, err := s.do(t.Context(), get(allPods+"?timeout=5s"))
+	expect.NoError(t, err)
+	expect.Equal(t, "status of a list that runs out of time", a.Head.Code, http.StatusGatewayTimeout)
+	expect.Contains(t, "its answer", a.Body, "ask for it in pages")
+	expect.Equal(t, "a small list", len(itemsOf(t, s.must(t, get(allPods+"?limit=10")))), 10)
+	expect.Equal(t, "the server's own list", len(itemsOf(t, s.must(t, get(allPods+"?user="+user.APIServerUser)))), batchedPods+50)
+	expect.Equal(t, "answers so far", len(answers), 0)
+
+	close(release)
+	for range waiters {
+		expect.NoError(t, <-answers)
+	}
+	expect.Equal(t, "what is left", len(itemsOf(t, s.must(t, get(allPods)))), batchedPods)
+}
+
+// https://github.com/kubernetes/kubernetes/issues/141542
+func TestAClientThatStopsReadingLosesItsSeatsAndItsTurn(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	etcd, log := testenv.StartEtcd(t), &auditLog{}
+	seedPods(etcd, noisyPods(50, 400_000))
+	s := startPods(t, crowsnest, etcd.Transport(), withFairness(t), withCache(cacher.WithMemoryBudget(tinyBudget)),
+		func(s *podSetup) {
+			s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = log, log
+			withGroup(s, user.AllAuthenticated)
+		})
+	s.await(t, "/readyz")
+	plainHTTP := httptest.NewServer(s.handler)
+	t.Cleanup(plainHTTP.Close)
+	http1 := &server{config: new(*s.config), client: plainHTTP.Client()}
+	http1.config.Host = plainHTTP.URL
+
+	for _, c := range []struct {
+		via  *server
+		user string
+	}{{s.server, "owner"}, {s.server, "auditor"}, {http1, "auditor"}} {
+		// On a busy machine the time can be up before the first byte.
+		for seconds, code := 1, 0; code != http.StatusOK; seconds *= 2 {
+			h, body, err := c.via.send(t.Context(), get(fmt.Sprintf("%s?timeout=%ds&user=%s", allPods, seconds, c.user)))
+			expect.NoError(t, err)
+			defer func() { _ = body.Close() }()
+			code = h.Code
+		}
+		if c.user == "auditor" {
+			waits := s.scrape(t).sum("crowsnest_list_waits_total")
+			expect.Equal(t, "items for the next in turn", len(itemsOf(t, s.must(t, get(allPods+"?limit=5&user=auditor")))), 5)
+			expect.AtMost(t, "waits", s.scrape(t).sum("crowsnest_list_waits_total"), waits+1)
+		}
+		// The scrape has one of its own.
+		s.awaitSum(t, `apiserver_flowcontrol_current_executing_seats{.*priority_level="catch-all"`, 1)
+	}
+	log.expectNoPanic(t)
+}
+
+// One large object is written again and again, for a watcher that gets only its metadata.
+func TestSmallFramesOfLargeObjectsStayInTheBudget(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	const budget, writes, size = 16 << 20, 200, 300_000
+	etcd := testenv.StartEtcd(t)
+	s := startPods(t, crowsnest, etcd.Transport(), withCache(cacher.WithMemoryBudget(budget))).filled(t)
+	w := s.watch(t, request{path: allPods + "?watch=true", accept: "application/json" + asMetadata})
+	for range writes {
+		seedPods(etcd, noisyPods(1, size))
+		w.next(t)
+		m := s.cache.Status().Memory
+		expect.AtMost(t, "bytes under the budget", m.History+m.Frames+m.Snapshots+m.Incoming, budget+2*size)
+	}
+	// The heap holds etcd too, so the cache's part is what goes with the server.
+	held := liveHeap()
+	w.close()
+	s.stop()
+	if freed := held - liveHeap(); freed < budget/2 || freed > budget*5/4 {
+		t.Errorf("the cache held %d bytes of heap", freed)
+	}
+}

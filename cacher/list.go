@@ -66,18 +66,18 @@ func (s *cached) GetList(ctx context.Context, key string, opts storage.ListOptio
 	}
 	l, err := s.parseList(key, opts)
 	if err != nil && opts.Predicate.Continue != "" && s.sessions.Settings.Backend != nil {
-		return s.listFromStore(ctx, key, opts, list, nil, nil) // The token may be one of its own.
+		return s.listFromStore(ctx, key, opts, list) // The token may be one of its own.
 	} else if err != nil {
 		return err
 	}
 	s.noteRead(ctx)
-	return s.answer(ctx, l.key, l.Read,
-		func(ctx context.Context, session *session.Session) error {
-			return s.listFromCache(ctx, session, l, list)
-		},
-		func(ctx context.Context, session *session.Session) error {
-			return s.listFromStore(ctx, key, opts, list, session, l.selector)
-		})
+	return s.list(ctx, key, opts, list, func(fromStore scan) error {
+		return s.answer(ctx, l.key, l.Read,
+			func(ctx context.Context, session *session.Session) error {
+				return s.listFromCache(ctx, session, l, list)
+			},
+			func(ctx context.Context, session *session.Session) error { return fromStore(ctx, session, l.selector) })
+	})
 }
 
 func (s *cached) listFromCache(ctx context.Context, session *session.Session, l listRequest, list runtime.Object) error {

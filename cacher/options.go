@@ -26,7 +26,8 @@ func WithBackend(open generic.StorageDecorator) Option {
 }
 
 // WithMemoryBudget bounds the bytes that all resources together hold beside their live objects:
-// history, shared bytes, wire frames, indexes, old snapshots and read-ahead.
+// history, shared bytes, wire frames, indexes, old snapshots and read-ahead. With Install, a quarter as much
+// again bounds the lists that have to be held whole.
 //
 // The default, which 0 also chooses, is an eighth of the memory of the cgroup or the machine, or a quarter of
 // a GOMEMLIMIT that fits in it, from 16 MiB to 2 GiB. All Cachers of a process that have the default share it.
@@ -42,7 +43,7 @@ func WithMaxWatchers(n int) Option {
 }
 
 // WithMaxFallbackScans bounds the lists and watch-lists that read the store at once because a cache
-// lags, over all resources. Further consistent lists queue, and other reads get 429. With 0,
+// lags, over all resources. Further consistent or exact lists queue, and other reads get 429. With 0,
 // all do. Administrators and the loopback client are exempt. The default is 4.
 func WithMaxFallbackScans(n int) Option {
 	return func(s *settings.Settings) { s.MaxFallbackScans = n }
@@ -61,7 +62,7 @@ func WithAuditInterval(interval time.Duration) Option {
 	return func(s *settings.Settings) { s.AuditInterval = interval }
 }
 
-// WithSharedBytes(false) makes a server that called Install encode each response anew, as it does
+// WithSharedBytes(false) makes a server that called Install encode each response anew and whole, as it does
 // with Wrap. The default is true.
 func WithSharedBytes(on bool) Option {
 	return func(s *settings.Settings) { s.SharedBytes = on }

@@ -2,6 +2,7 @@ package cacher
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -53,28 +54,45 @@ func newLister(r *Resource, source feed.Source, tuning settings.Settings, metric
 	}
 }
 
-// listFromStore gathers entries as a cache would have, so that they take the same way to the client.
-// session may be nil, and then so may selector.
-func (l *lister) listFromStore(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object, session *session.Session, selector *watchcache.Selector) error {
+// scan reads a list from the store. session may be nil, and then so may selector.
+type scan func(ctx context.Context, session *session.Session, selector *watchcache.Selector) error
+
+// errNoRoom ends a scan that would have to wait for memory, with a stream open and perhaps a place among the fallbacks.
+var errNoRoom = errors.New("the list needs its turn")
+
+// list calls read, which answers from a cache or else calls the scan. That gathers entries as a cache
+// would have, so that they take the same way to the client. Any wait for memory comes after read has returned.
+func (l *lister) list(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object, read func(scan) error) error {
 	source, selects := l.source.(feed.Selector)
-	if !opts.Recursive || !share.Filtered(ctx) {
-		return l.source.GetList(ctx, key, opts, list)
-	}
-	if !selects {
-		// A backend decodes all at once, and only the encoding is left to wait.
-		if err := l.source.GetList(ctx, key, opts, list); err != nil {
-			return err
+	bounded, scanned := opts.Recursive && share.Filtered(ctx), false
+	var g *gathering
+	fromStore := func(ctx context.Context, session *session.Session, selector *watchcache.Selector) error {
+		if scanned = true; !bounded || !selects {
+			return l.source.GetList(ctx, key, opts, list)
 		}
+		g = &gathering{lister: l, session: session, selector: selector}
+		return g.gather(ctx, source, key, opts)
+	}
+	err := read(fromStore)
+	if err == errNoRoom {
+		held := g.held
+		g, scanned = nil, false
+		if err = l.shared.AwaitTurn(ctx, held); err == nil {
+			err = read(fromStore)
+		}
+	}
+	switch {
+	case err != nil || !scanned || !bounded:
+		return err
+	case !selects: // A backend decodes all at once, and only the encoding is left to wait.
 		return l.shared.HoldDecoded(ctx, int64(compact.Measure(list)))
 	}
-	g := &gathering{lister: l, session: session, selector: selector}
-	g.Reset()
-	end, err := g.gather(ctx, source, key, opts)
-	if err != nil {
-		return err
-	}
-	g.end = end
 	return l.deliver(ctx, g.selection, opts, list)
+}
+
+// listFromStore is list where no cache could answer.
+func (l *lister) listFromStore(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	return l.list(ctx, key, opts, list, func(fromStore scan) error { return fromStore(ctx, nil, nil) })
 }
 
 // gathering is a feed.Selection. What the cache has already it neither decodes nor holds, and the rest it packs.
@@ -88,7 +106,7 @@ type gathering struct {
 	held, read int64
 }
 
-func (g *gathering) gather(ctx context.Context, source feed.Selector, key string, opts storage.ListOptions) (apilist.End, error) {
+func (g *gathering) gather(ctx context.Context, source feed.Selector, key string, opts storage.ListOptions) error {
 	l := g.lister
 	paged := opts.Predicate.Limit > 0 && opts.Predicate.Empty()
 	whole := !paged && strings.TrimSuffix(key, "/")+"/" == l.root
@@ -101,15 +119,19 @@ func (g *gathering) gather(ctx context.Context, source feed.Selector, key string
 	if large && !share.IsLoopback(ctx) {
 		end, err := l.turns.Take(ctx, scanTurn)
 		if err != nil {
-			return apilist.End{}, err
+			return err
 		}
 		defer end()
 	}
+	g.Reset()
 	end, err := pause.Abandon(ctx, func() (apilist.End, error) { return source.Select(ctx, key, opts, g) })
-	if err == nil && whole && opts.Predicate.Limit <= 0 {
+	if err != nil {
+		return err
+	}
+	if g.end = end; whole && opts.Predicate.Limit <= 0 {
 		l.small.Store(g.read < largeScan)
 	}
-	return end, err
+	return nil
 }
 
 func (g *gathering) Len() int { return len(g.entries) }
@@ -132,6 +154,9 @@ func (g *gathering) Recall(r feed.Record) bool {
 func (g *gathering) Add(ctx context.Context, r feed.Record, obj runtime.Object) error {
 	g.entries, g.mixed = append(g.entries, g.scratch.New(r.Key, r.Revision, len(r.Value), obj)), true
 	more := max(g.scratch.Bytes()-g.held, 0)
+	if !share.TryHold(ctx, more) {
+		return errNoRoom
+	}
 	g.held += more
-	return g.lister.shared.Hold(ctx, more)
+	return nil
 }

@@ -27,7 +27,7 @@ func (u *uncached) GetList(ctx context.Context, key string, opts storage.ListOpt
 	if isBatch, err := u.shared.FillBatch(ctx, list); isBatch {
 		return err
 	}
-	return u.listFromStore(ctx, key, opts, list, nil, nil)
+	return u.listFromStore(ctx, key, opts, list)
 }
 
 // Watch implements storage.Interface.

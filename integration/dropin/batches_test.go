@@ -153,6 +153,7 @@ func TestCustomResourcesAreSentInBatches(t *testing.T) {
 		req.path = w.collection("") + "?" + req.path
 		w.compare(req)
 	}
+	w.shared.awaitSum(t, `apiserver_request_total{.*resource="crates",scope="cluster".*verb="LIST"`, float64(2*len(everyFormat())))
 	w.shared.expectNoneRepeated(t)
 }
 

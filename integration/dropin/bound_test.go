@@ -3,9 +3,12 @@ package dropin
 import (
 	"context"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"runtime"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -73,7 +76,7 @@ func TestListsThatCannotBeCutTakeTurns(t *testing.T) {
 	a, err := s.do(t.Context(), get(allPods+"?timeout=5s"))
 	expect.NoError(t, err)
 	expect.Equal(t, "status of a list that runs out of time", a.Head.Code, http.StatusGatewayTimeout)
-	expect.Contains(t, "its answer", a.Body, "ask for it in pages")
+	expect.Contains(t, "its answer", a.Body, "held in memory all at once")
 	expect.Equal(t, "a small list", len(itemsOf(t, s.must(t, get(allPods+"?limit=10")))), 10)
 	expect.Equal(t, "the server's own list", len(itemsOf(t, s.must(t, get(allPods+"?user="+user.APIServerUser)))), batchedPods+50)
 	expect.Equal(t, "answers so far", len(answers), 0)
@@ -83,6 +86,44 @@ func TestListsThatCannotBeCutTakeTurns(t *testing.T) {
 		expect.NoError(t, <-answers)
 	}
 	expect.Equal(t, "what is left", len(itemsOf(t, s.must(t, get(allPods)))), batchedPods)
+}
+
+// One of the waiting lists is too large to be held packed, and the other only to be encoded.
+func TestAListThatWaitsForMemoryLeavesItsPlaceAtEtcd(t *testing.T) {
+	if delegated(t) {
+		return
+	}
+	etcd, holding, release := testenv.StartEtcd(t), make(chan struct{}), make(chan struct{})
+	seedBatches(etcd)
+	proxy := testenv.StartProxy(t, etcd.Members[0])
+	s := startPods(t, crowsnest, proxy.Transport(), withUsers, withCache(cacher.WithMemoryBudget(tinyBudget), cacher.WithMaxFallbackScans(1), impatient),
+		withOwnList(func(ctx context.Context) {
+			if isGuest(ctx) {
+				close(holding)
+				<-release
+			}
+		})).filled(t)
+	defer proxy.HoldWatches()()
+	noise := noisyPods(20, 400_000)
+	for _, pod := range noise {
+		pod.Namespace = "b"
+	}
+	seedPods(etcd, noise)
+
+	var clients sync.WaitGroup
+	for i, path := range []string{podsIn("a") + "?user=guest", podsIn("b"), podsIn("a")} {
+		clients.Go(func() {
+			a, err := s.succeed(t.Context(), get(path))
+			if got, want := strings.Count(a.Body, `"name":"pod-`), []int{batchedPods, len(noise), batchedPods}[i]; err != nil || got != want {
+				t.Errorf("%s: %d items of %d, and %v", path, got, want, err)
+			}
+		})
+		<-holding
+		s.awaitSum(t, "crowsnest_list_waits_total", float64(i))
+	}
+	expect.Equal(t, "a small list", len(itemsOf(t, s.must(t, get(podsIn("a")+"?labelSelector=tenth%3D1")))), batchedPods/10)
+	close(release)
+	clients.Wait()
 }
 
 // https://github.com/kubernetes/kubernetes/issues/141542
@@ -114,13 +155,19 @@ func TestAClientThatStopsReadingLosesItsSeatsAndItsTurn(t *testing.T) {
 			defer func() { _ = body.Close() }()
 			code = h.Code
 		}
-		if c.user == "auditor" {
-			waits := s.scrape(t).sum("crowsnest_list_waits_total")
-			expect.Equal(t, "items for the next in turn", len(itemsOf(t, s.must(t, get(allPods+"?limit=5&user=auditor")))), 5)
-			expect.AtMost(t, "waits", s.scrape(t).sum("crowsnest_list_waits_total"), waits+1)
-		}
 		// The scrape has one of its own.
 		s.awaitSum(t, `apiserver_flowcontrol_current_executing_seats{.*priority_level="catch-all"`, 1)
+	}
+
+	// This one has time to spare, but another list is waiting for its turn.
+	_, body, err := s.send(t.Context(), get(allPods+"?user=auditor"))
+	expect.NoError(t, err)
+	defer func() { _ = body.Close() }()
+	waits := s.scrape(t).sum("crowsnest_list_waits_total")
+	expect.Equal(t, "items for the next in turn", len(itemsOf(t, s.must(t, get(allPods+"?limit=5&user=auditor&timeout=40s")))), 5)
+	expect.Equal(t, "its waits", s.scrape(t).sum("crowsnest_list_waits_total")-waits, 1)
+	if _, err := io.Copy(io.Discard, body); err == nil {
+		t.Error("the list that was not read has come whole")
 	}
 	log.expectNoPanic(t)
 }

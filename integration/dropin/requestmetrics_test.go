@@ -21,7 +21,7 @@ import (
 // incomparable matches the series that are not meant to move as on stock.
 var incomparable = regexp.MustCompile(strings.Join([]string{
 	// These differ between two runs of one server: times, gauges, and the scrapes themselves.
-	`_(seconds|time)_sum|_read_wait_|_current_|_storage_size_|_resource_version|subresource="/`,
+	`_(seconds|time)_sum|_read_wait_|_current_|_storage_size_|_resource_version|subresource="/|_filter_duration_`,
 	// These differ on purpose.
 	`_response_sizes_sum.*verb="WATCH"`, // lacks the initial events, and is before compression
 	`_list_fetched_objects_`,            // lacks the objects that a selector has passed over
@@ -46,11 +46,15 @@ func TestRequestMetricsAreStocks(t *testing.T) {
 // watchesOpened is for the whole process, as the series are.
 var watchesOpened atomic.Int64
 
-type metered struct{ *podServer }
+type metered struct {
+	*podServer
+	beforeFill int64
+}
 
 func startMetered(t *testing.T, b backend) metered {
 	etcd := testenv.StartEtcd(t)
 	seedBatches(etcd)
+	beforeFill := etcd.WriteElsewhere(1) - 1
 	s := startPods(t, b, etcd.Transport(), func(s *podSetup) { s.etcd.StorageConfig.CountMetricPollPeriod = 0 }).filled(t)
 	// Stock refuses a watch-list until it has learnt etcd's version.
 	testenv.Eventually(t, func() error {
@@ -61,7 +65,7 @@ func startMetered(t *testing.T, b backend) metered {
 		}
 		return err
 	})
-	return metered{s}
+	return metered{s, beforeFill}
 }
 
 // settled returns a scrape that has counted every watch, which happens just after it has ended.
@@ -84,6 +88,7 @@ func (m metered) work(t *testing.T) samples {
 	}
 	m.must(t, request{method: http.MethodDelete, path: podsIn("a") + "?labelSelector=tenth%3D2"})
 	m.must(t, get(podPath("a", "pod-00001")))
+	m.must(t, get(fmt.Sprint(allPods, "?resourceVersionMatch=Exact&resourceVersion=", m.beforeFill)))
 	for _, accept := range []string{runtime.ContentTypeJSON, runtime.ContentTypeProtobuf} {
 		for _, gzip := range []bool{false, true} {
 			watchesOpened.Add(1)

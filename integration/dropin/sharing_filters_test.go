@@ -99,11 +99,14 @@ func TestNoFormatIsAuditedAsAFailure(t *testing.T) {
 	r := request{path: allPods + "?user=owner", accept: runtime.ContentTypeProtobuf + asMetadataList + ",application/json" + asMetadataList}
 	expectSame(t, r, s.must(t, r), theirs.must(t, r))
 	s.expectNoneRepeated(t)
+	// Here the second clause chooses the conversion, and the first only the encoding.
+	r.accept += "beta1"
+	expectSame(t, r, s.must(t, r), theirs.must(t, r))
 	expect.Equal(t, "errors", testenv.Logged("shared bytes"), nil)
 
 	// No event can be encoded as a list.
 	s.expectBrokenOff(t, request{path: allPods + "?watch=true&user=owner", accept: "application/json" + asMetadataList})
-	log.await(t, "owner list 200, 0 pods", "owner watch 200, 0 pods")
+	log.await(t, "owner list 200, 0 pods", "owner list 200, 0 pods", "owner watch 200, 0 pods")
 }
 
 func TestAClientThatLeavesIsNotAuditedAsAPanic(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -22,10 +23,14 @@ var formats = []string{
 	"application/json",
 	"application/vnd.kubernetes.protobuf, application/json",
 	"application/vnd.kubernetes.protobuf;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+	"application/json;as=Table;g=meta.k8s.io;v=v1",
+	"application/json;pretty=1",
+	"application/yaml",
 }
 
 // testSameBytes lists every stored resource from two servers on one etcd, where nothing is incidental.
 func testSameBytes(t *testing.T, theirs, ours *server) {
+	addBulk(t, ours)
 	for _, collection := range storedCollections(t, ours) {
 		for _, format := range formats {
 			// A write between the two lists, such as a server's renewal of its lease, changes their version.
@@ -46,6 +51,18 @@ func testSameBytes(t *testing.T, theirs, ours *server) {
 			t.Errorf("no list of %s was served from shared bytes", resource)
 		}
 	}
+}
+
+// addBulk makes some collections longer than a batch. The Table of flow schemas is sorted by precedence.
+func addBulk(t *testing.T, s *server) {
+	var manifest strings.Builder
+	for i := range 12 {
+		metadata := fmt.Sprintf(`"metadata": {"name": "bulk-%02d", "annotations": {"text": %q}}`, i, strings.Repeat("<bulk> & é\n", 10_000))
+		fmt.Fprintf(&manifest, `{"apiVersion": "v1", "kind": "Pod", %s, "spec": {"containers": [{"name": "c", "image": "i"}]}}`, metadata)
+		fmt.Fprintf(&manifest, `{"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "kind": "FlowSchema", %s,
+			"spec": {"matchingPrecedence": %d, "priorityLevelConfiguration": {"name": "catch-all"}}}`, metadata, 5000-i)
+	}
+	s.admin.Run(t, "create", "--namespace=pods", "--validate=false", "-f", program.WriteFile(t, manifest.String()))
 }
 
 // storedCollections returns the path of each version of each resource that can be watched.

@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"math"
 	"slices"
 	"sync"
 )
@@ -13,8 +14,8 @@ const (
 )
 
 // Loans bounds the bytes that requests hold for themselves. Those that fit run together. Beside them
-// one at a time runs whatever its size, in the order of asking. That one never waits, so all get
-// their turn although they ask bit by bit.
+// one at a time runs whatever its size. That one never waits, so all get their turn although they ask
+// bit by bit. Users take the turn in rotation, and one user's requests in the order of asking.
 type Loans struct {
 	mu        sync.Mutex // guards the fields below, and those of each Loan
 	room      int64
@@ -31,13 +32,14 @@ type wish struct {
 // Loan is what one request holds. It is safe for concurrent use.
 type Loan struct {
 	loans *Loans
+	user  string
 	// drawn is the part of held that is taken from the room.
 	held, drawn int64
 	ended       bool
 }
 
 // Open returns a loan of nothing.
-func (l *Loans) Open() *Loan { return &Loan{loans: l} }
+func (l *Loans) Open(user string) *Loan { return &Loan{loans: l, user: user} }
 
 // Grow asks for that much more, and returns nothing if the request may hold it at once. Otherwise granted
 // is closed when it may, and the caller must call done when it stops waiting.
@@ -57,6 +59,37 @@ func (loan *Loan) Grow(bytes int64) (granted <-chan struct{}, done func()) {
 	}
 }
 
+// TryGrow is Grow for a caller that does not wait.
+func (loan *Loan) TryGrow(bytes int64) bool {
+	loan.loans.mu.Lock()
+	defer loan.loans.mu.Unlock()
+	return loan.loans.grant(loan, bytes)
+}
+
+// Shrink gives back some of what the loan has grown by, but not the turn.
+func (loan *Loan) Shrink(bytes int64) {
+	l := loan.loans
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	back := min(bytes, loan.drawn)
+	loan.held, loan.drawn, l.room = loan.held-bytes, loan.drawn-back, l.room+back
+	l.wake()
+}
+
+// Bounded reports whether the loan has any of the room, or the turn.
+func (loan *Loan) Bounded() bool {
+	loan.loans.mu.Lock()
+	defer loan.loans.mu.Unlock()
+	return loan.drawn > 0 || loan.loans.unbounded == loan
+}
+
+// InDemand reports whether any request is waiting.
+func (loan *Loan) InDemand() bool {
+	loan.loans.mu.Lock()
+	defer loan.loans.mu.Unlock()
+	return len(loan.loans.waiting) > 0
+}
+
 // grant needs mu.
 func (l *Loans) grant(loan *Loan, bytes int64) bool {
 	switch more := loan.held + bytes - FreeLoan - loan.drawn; {
@@ -68,7 +101,7 @@ func (l *Loans) grant(loan *Loan, bytes int64) bool {
 	default:
 		return false
 	}
-	loan.held += bytes
+	loan.held = min(loan.held+bytes, math.MaxInt64/2)
 	return true
 }
 
@@ -78,7 +111,9 @@ func (loan *Loan) End() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.room, loan.drawn, loan.ended = l.room+loan.drawn, 0, true; l.unbounded == loan {
-		l.unbounded = nil
+		others := slices.DeleteFunc(slices.Clone(l.waiting), func(w *wish) bool { return w.loan.user == loan.user })
+		own := slices.DeleteFunc(l.waiting, func(w *wish) bool { return w.loan.user != loan.user })
+		l.unbounded, l.waiting = nil, append(others, own...)
 	}
 	l.wake()
 }

@@ -25,13 +25,13 @@ func grow(loan *Loan, bytes int64) func() bool {
 
 func TestLoansRunTogetherOrInTurn(t *testing.T) {
 	loans := NewBudget(room * loanShare).Loans()
-	fits, huge, second, third := loans.Open(), loans.Open(), loans.Open(), loans.Open()
+	fits, huge, second, third := loans.Open(""), loans.Open(""), loans.Open(""), loans.Open("")
 	expect.Equal(t, "one that fits", grow(fits, FreeLoan+room-1)(), true)
 	expect.Equal(t, "one of any size", grow(huge, 1<<40)(), true)
 	secondHasIt, thirdHasIt := grow(second, 1<<30), grow(third, 1<<30)
-	expect.Equal(t, "a small one, past those that wait", grow(loans.Open(), FreeLoan)(), true)
+	expect.Equal(t, "a small one, past those that wait", grow(loans.Open(""), FreeLoan)(), true)
 	expect.Equal(t, "more for the one whose turn it is", grow(huge, 1<<40)(), true)
-	middlingHasIt := grow(loans.Open(), FreeLoan+2)
+	middlingHasIt := grow(loans.Open(""), FreeLoan+2)
 	expect.Equal(t, "before any has ended", []bool{secondHasIt(), thirdHasIt(), middlingHasIt()}, []bool{false, false, false})
 
 	fits.End()
@@ -48,7 +48,7 @@ func TestLoansThatGrowBitByBitAllFinish(t *testing.T) {
 		loans := NewBudget(room * loanShare).Loans()
 		for range 10 {
 			go func() {
-				loan := loans.Open()
+				loan := loans.Open("")
 				defer loan.End()
 				for bytes := int64(FreeLoan); loan.held < FreeLoan+2*room; bytes = 7 {
 					if granted, done := loan.Grow(bytes); granted != nil {
@@ -67,12 +67,31 @@ func TestLoansThatGrowBitByBitAllFinish(t *testing.T) {
 
 func TestARequestThatHasEndedTakesNoTurn(t *testing.T) {
 	loans := NewBudget(0).Loans()
-	first, gaveUp, ended := loans.Open(), loans.Open(), loans.Open()
+	first, gaveUp, ended := loans.Open(""), loans.Open(""), loans.Open("")
 	grow(first, 1<<30)
 	_, done := gaveUp.Grow(1 << 30)
 	done()
 	ended.End()
 	first.End()
 	grow(ended, 1<<30) // as a scan that has outlived its request does
-	expect.Equal(t, "the next", grow(loans.Open(), 1<<30)(), true)
+	expect.Equal(t, "the next", grow(loans.Open(""), 1<<30)(), true)
+}
+
+func TestOneUsersQueueDoesNotHoldUpAnother(t *testing.T) {
+	loans := NewBudget(0).Loans()
+	first := loans.Open("greedy")
+	grow(first, 1<<30)
+	greedyHasIt, otherHasIt := grow(loans.Open("greedy"), 1<<30), grow(loans.Open("other"), 1<<30)
+	first.End()
+	expect.Equal(t, "who has the turn", []bool{greedyHasIt(), otherHasIt()}, []bool{false, true})
+}
+
+func TestWhatALoanGivesBackGoesToThoseWhoWait(t *testing.T) {
+	loans := NewBudget(room * loanShare).Loans()
+	grow(loans.Open(""), 1<<30)
+	scan := loans.Open("")
+	expect.Equal(t, "tries", []bool{scan.TryGrow(FreeLoan + room), scan.TryGrow(1)}, []bool{true, false})
+	otherHasIt := grow(loans.Open(""), FreeLoan+room)
+	scan.Shrink(FreeLoan + room)
+	expect.Equal(t, "afterwards", []bool{otherHasIt(), scan.Bounded()}, []bool{true, false})
 }

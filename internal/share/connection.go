@@ -48,7 +48,7 @@ func cut(ctx context.Context, deadline time.Time) bool {
 
 // abort ends a response so that no client can take it for whole. The usual way would be audited as a panic.
 func abort(ctx context.Context) {
-	if !cut(ctx, time.Now().Add(-time.Second)) {
+	if !cut(ctx, time.Now()) {
 		panic(http.ErrAbortHandler)
 	}
 }

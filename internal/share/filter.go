@@ -4,8 +4,6 @@ import (
 	"context"
 	"maps"
 	"net/http"
-	"sync/atomic"
-	"time"
 
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/endpoints/responsewriter"
@@ -22,9 +20,9 @@ type exchange struct {
 	info *request.RequestInfo
 	w    http.ResponseWriter // as it came in
 	// The server writes to one of these. Neither is set for a list that must not be taken.
-	list  *listWriter
-	watch *watchWriter
-	loan  *memory.Loan // nil for a watch
+	list   *listWriter
+	watch  *watchWriter
+	socket *socket // nil for a watch
 }
 
 type exchangeKey struct{}
@@ -45,7 +43,8 @@ func Filter(api http.Handler, observer Observer, loans *memory.Loans) http.Handl
 			api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.watch), x.req)
 			upstream.AfterWatch(req.Context(), x.watch.finish)
 		case info != nil && info.IsResourceRequest && (info.Verb == "list" || info.Verb == "deletecollection"):
-			serveList(exchange{api: api, info: info, w: w, loan: loans.Open()}, req, observer)
+			s := &socket{ctx: req.Context(), w: w, loan: loans.Open(userOf(req.Context()))}
+			serveList(exchange{api: api, info: info, w: w, socket: s}, req, observer)
 		default:
 			api.ServeHTTP(w, req)
 		}
@@ -58,24 +57,18 @@ func (x *exchange) bind(ctx context.Context, req *http.Request) {
 }
 
 func serveList(x exchange, req *http.Request, observer Observer) {
-	ctx, ordinary, started := req.Context(), x, new(atomic.Bool)
-	defer x.loan.End()
-	// The server's timeout cannot end a Write to a client that has stopped reading, nor free its seats.
-	defer context.AfterFunc(ctx, func() {
-		if started.Load() {
-			cut(ctx, time.Now().Add(timeoutGrace))
-			x.loan.End()
-		}
-	})()
+	ctx, ordinary := req.Context(), x
+	defer x.socket.loan.End()
+	defer context.AfterFunc(ctx, x.socket.ended)()
 
-	x.list = &listWriter{ResponseWriter: x.w, x: &x, observer: observer, started: started}
+	x.list = &listWriter{ResponseWriter: x.w, x: &x, observer: observer}
 	x.bind(upstream.AroundSerialization(ctx, x.list.serialize), req)
 	upstream.Withdrawable(func() { x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req) })
 	switch x.list.finish() {
 	case unsent:
 		x.list.taken.resource.metrics.SharedRead(repeated.String())
 		ordinary.bind(ctx, req)
-		x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(&listWriter{ResponseWriter: x.w, x: &ordinary, observer: observer, started: started}), ordinary.req)
+		x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(&listWriter{ResponseWriter: x.w, x: &ordinary, observer: observer}), ordinary.req)
 	case broken:
 		abort(ctx)
 	case sent:

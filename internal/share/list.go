@@ -90,8 +90,9 @@ func (l *takenList) answer(empty []byte) error {
 		return err
 	}
 	encoder := batchEncoder{list: l, around: around}
-	if format := upstream.Negotiate(l.x.req, l.resource.unstructured, mediaType); l.Store != nil && format.Accept != "" && !format.Pretty {
-		encoder.choice = format.Choice(l.x.req, l.resource.unstructured)
+	format := upstream.Negotiate(l.x.req, l.resource.unstructured, mediaType)
+	if choice, certain := format.Choice(l.x.req, l.resource.unstructured); certain && l.Store != nil {
+		encoder.choice = choice
 		l.parts = l.keptParts(l.sender(format.Accept, around.Traits().Separator, encoder.encodeToKeep))
 	} else {
 		l.blameless.Store(true)
@@ -233,10 +234,10 @@ func (l *takenList) decodeRest(ctx context.Context) ([]runtime.Object, error) {
 
 // Write sends the headers with the first bytes. Until then, the ordinary path can still take over.
 func (l *takenList) Write(p []byte) (int, error) {
-	w := l.x.w
-	if !l.x.list.started.Swap(true) {
+	w := l.x.socket
+	if !w.started.Load() {
 		if l.gzip {
-			upstream.AnnounceGzip(w.Header())
+			upstream.AnnounceGzip(l.x.w.Header())
 		}
 		w.WriteHeader(http.StatusOK)
 	}

@@ -4,15 +4,11 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"sync/atomic"
 	"time"
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
-
-// timeoutGrace is for the server's own answer to a timeout.
-const timeoutGrace = time.Second
 
 // listWriter is what the server writes a list to. Unless storage has taken the list and the status
 // is 200, it passes everything on. Otherwise it gathers the empty list, and answers the client before the
@@ -23,8 +19,6 @@ type listWriter struct {
 	http.ResponseWriter
 	x        *exchange
 	observer Observer
-	// started is set once the client has been sent something.
-	started *atomic.Bool
 
 	taken *takenList
 	empty []byte
@@ -47,14 +41,13 @@ func (w *listWriter) WriteHeader(status int) {
 	default:
 		observe(w.observer, w.x.info)
 	}
-	w.started.Store(true)
-	w.ResponseWriter.WriteHeader(status)
+	w.x.socket.WriteHeader(status)
 }
 
 func (w *listWriter) Write(p []byte) (int, error) {
 	switch {
 	case w.taken == nil:
-		return w.ResponseWriter.Write(p)
+		return w.x.socket.Write(p)
 	case w.write != nil:
 		return w.write(), nil
 	}
@@ -68,7 +61,7 @@ func (w *listWriter) serialize(write func()) {
 		return
 	}
 	w.answered, w.err = true, w.taken.answer(w.empty)
-	if w.err != nil && !w.started.Load() && w.x.req.Context().Err() == nil {
+	if w.err != nil && !w.x.socket.started.Load() && w.x.req.Context().Err() == nil {
 		upstream.Withdraw() // The request starts over, and is counted then.
 	}
 	w.report(write, w.taken.written-len(w.empty))
@@ -102,8 +95,12 @@ func (w *listWriter) finish() ending {
 	}
 	ctx := w.x.req.Context()
 	w.taken.resource.failed(ctx, w.err, w.taken.blameless.Load())
-	switch started := w.started.Load(); {
-	case errors.Is(w.err, encoded.ErrWrite), started && errors.Is(ctx.Err(), context.Canceled):
+	switch started := w.x.socket.started.Load(); {
+	case errors.Is(w.err, encoded.ErrWrite):
+		return sent
+	// A client that has left is no cause for a panic, even where there is no other way to abort.
+	case started && errors.Is(ctx.Err(), context.Canceled):
+		cut(ctx, time.Now())
 		return sent
 	case started:
 		return broken

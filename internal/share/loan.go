@@ -3,6 +3,7 @@ package share
 import (
 	"context"
 	"fmt"
+	"math"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -15,15 +16,15 @@ import (
 // Filtered reports whether a request has come through the filter. No other is taken, or draws on the bound.
 func Filtered(ctx context.Context) bool {
 	x := exchangeFrom(ctx)
-	return x != nil && x.loan != nil
+	return x != nil && x.socket != nil
 }
 
-// Hold waits until the request may hold that many more bytes until it ends.
-func (r *Resource) Hold(ctx context.Context, bytes int64) error {
+// hold waits until the request may hold that many more bytes until it ends.
+func (r *Resource) hold(ctx context.Context, bytes int64) error {
 	if !Filtered(ctx) || IsLoopback(ctx) {
 		return nil
 	}
-	granted, giveUp := exchangeFrom(ctx).loan.Grow(bytes)
+	granted, giveUp := exchangeFrom(ctx).socket.loan.Grow(bytes)
 	if granted == nil {
 		return nil
 	}
@@ -40,21 +41,36 @@ func (r *Resource) Hold(ctx context.Context, bytes int64) error {
 	case <-overdue:
 	case <-ctx.Done():
 	}
-	return apierrors.NewTimeoutError(fmt.Sprintf("this list of %s has to be held in memory whole, and waited in vain for other such lists to end; ask for it in pages", r.metrics), 1)
+	return apierrors.NewTimeoutError(fmt.Sprintf("these %s have to be held in memory all at once, and other such requests left no room in time; try again, or select fewer", r.metrics), 1)
 }
 
-// HoldDecoded is Hold for objects of that weight, which the server is to encode all at once.
+// TryHold reports whether the request may hold that many more bytes without waiting.
+func TryHold(ctx context.Context, bytes int64) bool {
+	return IsLoopback(ctx) || exchangeFrom(ctx).socket.loan.TryGrow(bytes)
+}
+
+// AwaitTurn takes back what TryHold has granted, and waits until the request may hold any amount.
+func (r *Resource) AwaitTurn(ctx context.Context, granted int64) error {
+	exchangeFrom(ctx).socket.loan.Shrink(granted)
+	return r.hold(ctx, math.MaxInt64/4)
+}
+
+// HoldDecoded waits for the memory that the server needs to encode objects of that weight all at once.
 func (r *Resource) HoldDecoded(ctx context.Context, weight int64) error {
 	if !Filtered(ctx) {
 		return nil
 	}
-	return r.Hold(ctx, weight*exchangeFrom(ctx).bloat())
+	return r.hold(ctx, weight*exchangeFrom(ctx).bloat())
 }
 
 func (x *exchange) bloat() int64 { return int64(upstream.Bloat(x.req)) }
 
 // IsLoopback is for requests that never wait, as the one whose turn it is may be waiting for them.
-func IsLoopback(ctx context.Context) bool {
-	u, ok := request.UserFrom(ctx)
-	return ok && u.GetName() == user.APIServerUser
+func IsLoopback(ctx context.Context) bool { return userOf(ctx) == user.APIServerUser }
+
+func userOf(ctx context.Context) string {
+	if u, ok := request.UserFrom(ctx); ok {
+		return u.GetName()
+	}
+	return ""
 }

@@ -104,7 +104,7 @@ func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
 
 // probe returns the items of a sample, and fails unless each object has one, in its place. A
 // conversion is free to sort a list, as the Table of flow schemas does, and then it cannot be cut.
-// The first object comes again at the end, where no sorting would leave it.
+// The first object comes again at the end, where a sort would not leave it unless all of these rank alike.
 func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) (items [][]byte, err error) {
 	e.choice = e.choice.WithRows(metav1.IncludeMetadata)
 	objects := decode(slices.Concat(sample, sample[:1]))

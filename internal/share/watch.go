@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/streaming/pkg/httpstream/wsstream"
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/encoded"
@@ -23,7 +24,7 @@ import (
 func TakeGzip(ctx context.Context, opts storage.ListOptions) *encoded.Relay {
 	x := exchangeFrom(ctx)
 	// The stack shows that this is the handler's goroutine, and that it has written nothing yet.
-	if x == nil || x.watch == nil || !apiwatch.WantsEndBookmark(opts) || !upstream.OpensWatch() {
+	if x == nil || x.watch == nil || !apiwatch.WantsEndBookmark(opts) || !upstream.OpensWatch() || wsstream.IsWebSocketRequest(x.req) {
 		return nil
 	}
 	if upstream.TakeOverGzip(x.req, true) {

@@ -3,6 +3,7 @@ package upstream
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -71,17 +72,20 @@ type Format struct {
 // MetadataList is the Accept header for the metadata of a list's items, each as a row of a Table holds it.
 const MetadataList = runtime.ContentTypeJSON + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
-// Choice returns a choice for a format that the server has chosen for req. A list is negotiated twice:
-// among the server's media types, and, if it is of metadata, again among all. So it can be in protobuf
-// although the server would refuse to be asked for that alone.
-func (f Format) Choice(req *http.Request, unstructured bool) Choice {
-	parameters, isProtobuf := strings.CutPrefix(f.Accept, runtime.ContentTypeProtobuf)
-	if isProtobuf && strings.HasPrefix(parameters, ";as=") {
-		if second := Negotiate(req, unstructured, runtime.ContentTypeJSON).Accept; second == runtime.ContentTypeJSON+parameters {
-			return Accepting(f.Accept + "," + second)
+// Choice returns a choice that gives the bytes of a compact format, unless it is not certain that req does.
+//
+// A list is negotiated twice: among the server's media types for its conversion, and, if it is converted,
+// among all for its encoding. So it can be in protobuf although the server would refuse to be asked for
+// that alone, and then another clause has chosen the conversion.
+func (f Format) Choice(req *http.Request, unstructured bool) (_ Choice, certain bool) {
+	if own, isProtobuf := strings.CutPrefix(f.Accept, runtime.ContentTypeProtobuf); isProtobuf {
+		others := slices.DeleteFunc(UsualMediaTypes(), func(mediaType string) bool { return mediaType == runtime.ContentTypeProtobuf })
+		options, _, err := negotiation.NegotiateOutputMediaType(req, offer(others...), endpoint{&handlers.RequestScope{}, unstructured})
+		if err == nil && options.Convert != nil {
+			return Accepting(f.Accept + "," + runtime.ContentTypeJSON + own), parametersOf(options) == own
 		}
 	}
-	return Accepting(f.Accept)
+	return Accepting(f.Accept), f.Accept != "" && !f.Pretty
 }
 
 // Bloat is about the memory that the server needs to answer with some objects, in multiples of their
@@ -108,12 +112,15 @@ func Negotiate(req *http.Request, unstructured bool, mediaTypes ...string) Forma
 	if err != nil || info.MediaType != runtime.ContentTypeJSON && info.MediaType != runtime.ContentTypeProtobuf {
 		return Format{}
 	}
-	f := Format{Accept: info.MediaType, Pretty: info.Serializer != nil}
+	return Format{Accept: info.MediaType + parametersOf(options), Pretty: info.Serializer != nil}
+}
+
+func parametersOf(options negotiation.MediaTypeOptions) (text string) {
 	if to := options.Convert; to != nil {
-		f.Accept += fmt.Sprintf(";as=%s;g=%s;v=%s", to.Kind, to.Group, to.Version)
+		text = fmt.Sprintf(";as=%s;g=%s;v=%s", to.Kind, to.Group, to.Version)
 	}
 	for _, field := range options.Drop {
-		f.Accept += ";drop=" + field
+		text += ";drop=" + field
 	}
-	return f
+	return text
 }

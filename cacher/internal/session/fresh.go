@@ -121,9 +121,9 @@ func (f *freshness) reach(ctx context.Context, r route.Read) (*watchcache.Snapsh
 	if deadline, ok := ctx.Deadline(); ok {
 		longest = min(longest, time.Until(deadline)/3) // The rest is for the store.
 	}
-	// onItsWay says that at its pace so far the cache would arrive in time.
+	// onItsWay says that the store has the revision, and that at its pace so far the cache would arrive in time.
 	onItsWay := func(at int64) bool {
-		return r.Shape == route.LargeList && from < at && at < revision &&
+		return r.Shape == route.LargeList && (confirmed || revision <= f.feed.Received()) && from < at && at < revision &&
 			float64(time.Since(started))*float64(revision-from)/float64(at-from) < float64(longest)
 	}
 	if f.stalled.Load() {

@@ -158,9 +158,9 @@ func TestALargeListWaitsForACacheThatIsOnItsWay(t *testing.T) {
 		miss  error
 		wait  time.Duration
 	}{
-		"in time":       {route.LargeList, time.Second, 10, nil, 10 * time.Second},
+		"in time":       {route.LargeList, 900 * time.Millisecond, 10, nil, 9 * time.Second},
 		"too slow":      {route.LargeList, 2 * time.Second, 10, route.MissLagging, 3 * time.Second},
-		"it stops":      {route.LargeList, time.Second, 4, route.MissLagging, 6 * time.Second},
+		"it stops":      {route.LargeList, 900 * time.Millisecond, 4, route.MissLagging, 6 * time.Second},
 		"for one value": {route.SingleKey, time.Second, 10, route.MissLagging, 3 * time.Second},
 	} {
 		withRig(t, name, 10, nil, func(t *testing.T, r rig) {

@@ -2,10 +2,11 @@ package conn
 
 import (
 	"bytes"
+	"reflect"
 	"sync"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
-	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 )
 
@@ -16,7 +17,13 @@ const minJoined, maxJoined = 1 << 20, 2 * PageBytes
 // whenever the first that it finds is too short, and so a few scans leave tens of megabytes there.
 type codec struct{ encoding.CodecV2 }
 
-func newCodec() codec { return codec{encoding.GetCodecV2(proto.Name)} }
+// codecOptions leaves alone a codec that the server has registered in the place of gRPC's, which may keep parts of its input.
+func codecOptions(registered encoding.CodecV2) []grpc.CallOption {
+	if t := reflect.TypeOf(registered); t == nil || t.Kind() != reflect.Pointer || t.Elem().PkgPath() != "google.golang.org/grpc/encoding/proto" {
+		return nil
+	}
+	return []grpc.CallOption{grpc.ForceCodecV2(codec{registered})}
+}
 
 // Name is empty, so that the content type stays gRPC's default.
 func (codec) Name() string { return "" }

@@ -39,6 +39,15 @@ func seedBatches(etcd *testenv.Etcd) {
 	seedPods(etcd, pods)
 }
 
+// startBatched returns a server that has those Pods in its cache, and has listed nothing.
+func startBatched(t *testing.T, changes ...func(*podSetup)) *podServer {
+	etcd := testenv.StartEtcd(t)
+	seedBatches(etcd)
+	s := startPods(t, crowsnest, etcd.Transport(), changes...)
+	s.await(t, "/readyz")
+	return s
+}
+
 // everyFormat returns a request for each kind of body. Their paths are the start of a query.
 func everyFormat() (all []request) {
 	const yaml, table = runtime.ContentTypeYAML, ";as=Table;g=meta.k8s.io;v="
@@ -172,10 +181,7 @@ func TestATableKeepsOnlyTheMetadataOfItsRows(t *testing.T) {
 	if delegated(t) {
 		return
 	}
-	etcd := testenv.StartEtcd(t)
-	seedBatches(etcd)
-	s := startPods(t, crowsnest, etcd.Transport())
-	s.await(t, "/readyz")
+	s := startBatched(t)
 	for _, r := range []request{get(allPods + "?pretty=true"), {path: allPods, accept: runtime.ContentTypeYAML}} {
 		s.must(t, r)
 		expect.Equal(t, "bytes kept", s.cache.Status().Memory.Shared, 0)
@@ -281,12 +287,7 @@ func TestALaggingCacheKeepsListsCheap(t *testing.T) {
 // https://github.com/kubernetes/kubernetes/issues/68508
 func TestAListOutlivesItsVersion(t *testing.T) {
 	t.Parallel()
-	const count = 30 // in several stages, and more than the client's buffers take
-	s := startCrateServer(t)
-	s.define(t)
-	for _, pod := range noisyPods(count, 700_000) {
-		s.create(t, "v1", pod.Name, fmt.Sprintf(`{"extra":{"noise":%q}}`, pod.Status.Message))
-	}
+	s, count := startLadenCrateServer(t)
 	var bodies []io.ReadCloser
 	for _, r := range []request{get(cratesV1), get(cratesV1 + "?pretty=true"), {path: cratesV1 + "?includeObject=Object", accept: asTable}} {
 		_, body, err := s.send(t.Context(), r)

@@ -150,14 +150,19 @@ func TestALabelOnADefinitionDoesNotSpoilAShutdown(t *testing.T) {
 	}
 }
 
-func TestAListOutlivesANewListKind(t *testing.T) {
-	t.Parallel()
-	const count = 30 // in several stages, and more than the client's buffers take
-	s := startCrateServer(t)
+// startLadenCrateServer has crates for several stages, and more than a client's buffers take.
+func startLadenCrateServer(t *testing.T) (s *crateServer, count int) {
+	s, count = startCrateServer(t), 30
 	s.define(t)
 	for _, pod := range noisyPods(count, 700_000) {
 		s.create(t, "v1", pod.Name, fmt.Sprintf(`{"extra":{"noise":%q}}`, pod.Status.Message))
 	}
+	return s, count
+}
+
+func TestAListOutlivesANewListKind(t *testing.T) {
+	t.Parallel()
+	s, count := startLadenCrateServer(t)
 	_, body, err := s.send(t.Context(), get(cratesV1))
 	expect.NoError(t, err)
 	defer func() { _ = body.Close() }()

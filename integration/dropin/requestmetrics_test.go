@@ -115,10 +115,7 @@ func TestAListThatStartsOverIsCountedOnce(t *testing.T) {
 	if delegated(t) {
 		return
 	}
-	etcd := testenv.StartEtcd(t)
-	seedBatches(etcd)
-	s := startPods(t, crowsnest, etcd.Transport(), withTables(func(table *metav1.Table) { slices.Reverse(table.Rows) }))
-	s.await(t, "/readyz")
+	s := startBatched(t, withTables(func(table *metav1.Table) { slices.Reverse(table.Rows) }))
 	a := s.must(t, request{path: allPods, accept: asTable})
 	s.awaitSum(t, `apiserver_response_sizes_sum{.*resource="pods"`, float64(len(a.Body)))
 	s.awaitSum(t, `apiserver_request_total{.*resource="pods"`, 1)
@@ -130,10 +127,7 @@ func TestACompressedListIsRecordedAsSent(t *testing.T) {
 	if delegated(t) {
 		return
 	}
-	etcd := testenv.StartEtcd(t)
-	seedBatches(etcd)
-	s := startPods(t, crowsnest, etcd.Transport())
-	s.await(t, "/readyz")
+	s := startBatched(t)
 	_, body, err := s.send(t.Context(), zipped(allPods))
 	expect.NoError(t, err)
 	defer func() { _ = body.Close() }()

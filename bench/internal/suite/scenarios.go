@@ -171,6 +171,11 @@ var sections = []section{
 				{"worst-restart", "Peak RSS of a restart under 10 paging clients ÷ the peak of the JSON lists", report.Times, aThirdMore},
 			}},
 		}},
+		{shapes: pods, resize: half, whole: true, costly: caches, steps: []step{
+			{run: worstBurst, rows: []row{
+				{"worst-burst", "Peak RSS when 4 lists follow a burst of 8 writes to each object", report.Bytes, nil},
+			}},
+		}},
 		{shapes: pods, resize: half, whole: true, limited: true, costly: caches, steps: []step{
 			{run: worstLimited, contenders: oursOnly, rows: []row{
 				{"worst-limited", "Peak RSS under every kind of read and a restart at once ÷ the guide's container", report.Times, target(1, 1)},

@@ -67,6 +67,25 @@ func worstAtScale(t *trial) error {
 	return worstGrowth(t)
 }
 
+// worstBurst lists when etcd has taken the writes, and the cache has not.
+func worstBurst(t *trial) error {
+	all := Writes{Dataset: t.Dataset, Indexes: sequence(t.Dataset.Objects, t.Dataset.Objects), Batched: true}
+	for range 8 {
+		if err := t.ask("Write", all, nil); err != nil {
+			return err
+		}
+	}
+	// Stock may list only a part of the last revision, so that has one key.
+	if err := t.ask("Write", Writes{Dataset: t.Dataset, Indexes: []int{0}}, nil); err != nil {
+		return err
+	}
+	if _, err := t.cpuOfOneRound(jsonList, 4); err != nil {
+		return err
+	}
+	peak, err := peakRSS(t.kube.PID)
+	return errors.Join(err, t.record(peak))
+}
+
 // relaunch replaces the server, and returns before the new one listens.
 func (t *trial) relaunch() error {
 	t.kube.Kill()

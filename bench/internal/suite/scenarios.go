@@ -149,6 +149,8 @@ var sections = []section{
 			{run: kubePeak, cumulative: true, rows: []row{
 				{"kube-rss", "Server's peak RSS over every kind of read", report.Bytes, target(1.7, 5)},
 			}},
+		}},
+		{shapes: pods, whole: true, costly: stockOnly, steps: []step{
 			{run: kubeLive, rows: []row{
 				{"kube-live", "CPU per live event, 400 watches that began as gzip watch-lists", report.Seconds, target(1.7, 1.7)},
 			}},

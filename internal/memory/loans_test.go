@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -46,8 +47,9 @@ func TestLoansRunTogetherOrInTurn(t *testing.T) {
 func TestLoansThatGrowBitByBitAllFinish(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		loans := NewBudget(room * loanShare).Loans()
+		var requests sync.WaitGroup
 		for range 10 {
-			go func() {
+			requests.Go(func() {
 				loan := loans.Open("")
 				defer loan.End()
 				for bytes := int64(FreeLoan); loan.held < FreeLoan+2*room; bytes = 7 {
@@ -57,9 +59,9 @@ func TestLoansThatGrowBitByBitAllFinish(t *testing.T) {
 					}
 					time.Sleep(time.Second)
 				}
-			}()
+			})
 		}
-		time.Sleep(time.Hour)
+		requests.Wait()
 		expect.Equal(t, "the room afterwards", loans.room, room)
 		expect.Equal(t, "the turn is free", loans.unbounded == nil, true)
 	})

@@ -187,7 +187,8 @@ func TestSmallFramesOfLargeObjectsStayInTheBudget(t *testing.T) {
 		m := s.cache.Status().Memory
 		expect.AtMost(t, "bytes under the budget", m.History+m.Frames+m.Snapshots+m.Incoming, budget+2*size)
 	}
-	// The heap holds etcd too, so the cache's part is what goes with the server.
+	// The cache's part of the heap is what goes with the server. etcd's would vary by a batch that it has yet to commit.
+	etcd.Stop()
 	held := liveHeap()
 	w.close()
 	s.stop()

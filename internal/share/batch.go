@@ -60,20 +60,30 @@ func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, er
 	return true, b.finish(items)
 }
 
-// encodeToKeep is an encoded.Encoder.
+// encodeToKeep is an encoded.Encoder. The conversion of a list is free to sort it, and then bytes would be
+// filed under the wrong object.
 func (e batchEncoder) encodeToKeep(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
-	versions := make([]string, len(objects))
+	return e.encodeInOrder(objects, scratch, func(item []byte, m mark) bool { return bytes.Contains(item, []byte(m.version)) })
+}
+
+// mark is what an object's item can be told by.
+type mark struct{ name, version string }
+
+var errOutOfOrder = fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
+
+// encodeInOrder returns errOutOfOrder unless each object has one item, in its place, that bears its mark.
+func (e batchEncoder) encodeInOrder(objects []runtime.Object, body *bytes.Buffer, bears func(item []byte, m mark) bool) ([][]byte, error) {
+	marks := make([]mark, len(objects))
 	for i, obj := range objects {
 		object, err := meta.Accessor(obj)
 		if err != nil {
 			return nil, err
 		}
-		versions[i] = object.GetResourceVersion()
+		marks[i] = mark{object.GetName(), object.GetResourceVersion()}
 	}
-	items, err := e.encode(objects, scratch)
-	// The conversion of a list is free to sort it, and then bytes would be filed under the wrong object.
-	if err == nil && !slices.EqualFunc(items, versions, func(item []byte, version string) bool { return bytes.Contains(item, []byte(version)) }) {
-		return nil, fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
+	items, err := e.encode(objects, body)
+	if err == nil && !slices.EqualFunc(items, marks, bears) {
+		return nil, errOutOfOrder
 	}
 	return items, err
 }

@@ -3,17 +3,14 @@ package share
 import (
 	"bytes"
 	"context"
-	"fmt"
 	"iter"
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
-	"github.com/crowsnest/crowsnest/internal/envelope"
 	"github.com/crowsnest/crowsnest/internal/worker"
 )
 
@@ -105,24 +102,13 @@ func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
 // probe returns the items of a sample, and fails unless each object has one, in its place. A
 // conversion is free to sort a list, as the Table of flow schemas does, and then it cannot be cut.
 // The first object comes again at the end, where a sort would not leave it unless all of these rank alike.
-func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) (items [][]byte, err error) {
+func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
 	e.choice = e.choice.WithRows(metav1.IncludeMetadata)
-	objects := decode(slices.Concat(sample, sample[:1]))
-	marks := make([][2]string, len(objects))
-	for i, obj := range objects {
-		object, err := meta.Accessor(obj)
-		if err != nil {
-			return nil, err
-		}
-		marks[i] = [2]string{object.GetName(), object.GetResourceVersion()}
-	}
-	if items, err = e.encode(objects, body); err != nil {
+	items, err := e.encodeInOrder(decode(slices.Concat(sample, sample[:1])), body, func(item []byte, m mark) bool {
+		return bytes.Contains(item, []byte(m.name)) && bytes.Contains(item, []byte(m.version))
+	})
+	if err != nil {
 		return nil, err
-	}
-	if !slices.EqualFunc(items, marks, func(item []byte, mark [2]string) bool {
-		return bytes.Contains(item, []byte(mark[0])) && bytes.Contains(item, []byte(mark[1]))
-	}) {
-		return nil, fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
 	}
 	return items[:len(sample)], nil
 }

@@ -3,10 +3,10 @@ package share
 import (
 	"bytes"
 	"context"
+	"errors"
 	"slices"
 	"sync"
 
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
@@ -66,26 +66,17 @@ func (t *table) encode(ctx context.Context, objects []encoded.Object, body *byte
 	if t.gaveUp {
 		return t.whole.encodeFresh(ctx, objects, body)
 	}
-	decoded, names := decode(objects), make([]string, len(objects))
-	for i, obj := range decoded {
-		object, err := meta.Accessor(obj)
-		if err != nil {
-			return nil, err
-		}
-		names[i] = object.GetName()
-	}
 	cells, metadata := encoded.GetBuffer(), encoded.GetBuffer()
 	defer encoded.PutBuffer(cells)
 	defer encoded.PutBuffer(metadata)
-	rows, err := t.cells.encode(decoded, cells)
-	if err != nil {
-		return nil, err
-	}
 	// Without its object, only a cell with the name tells whose a row is.
-	if t.gaveUp = !slices.EqualFunc(rows, names, func(row []byte, name string) bool {
-		return bytes.HasSuffix(row, []byte(objectMember+noObject+rowEnd)) && bytes.Contains(row, []byte(`"`+name+`"`))
-	}); t.gaveUp {
+	rows, err := t.cells.encodeInOrder(decode(objects), cells, func(row []byte, m mark) bool {
+		return bytes.HasSuffix(row, []byte(objectMember+noObject+rowEnd)) && bytes.Contains(row, []byte(`"`+m.name+`"`))
+	})
+	if t.gaveUp = errors.Is(err, errOutOfOrder); t.gaveUp {
 		return t.whole.encodeFresh(ctx, objects, body)
+	} else if err != nil {
+		return nil, err
 	}
 	items, err := t.metadata.Read(ctx, t.store, objects, metadata)
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"time"
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/upstream"
@@ -100,7 +99,7 @@ func (w *listWriter) finish() ending {
 		return sent
 	// A client that has left is no cause for a panic, even where there is no other way to abort.
 	case started && errors.Is(ctx.Err(), context.Canceled):
-		cut(ctx, time.Now())
+		cut(ctx, atOnce)
 		return sent
 	case started:
 		return broken

@@ -2,6 +2,8 @@ package localkube
 
 import (
 	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
 	"net"
 
 	"k8s.io/client-go/rest"
@@ -22,6 +24,11 @@ func NewIdentity(address string) (*Identity, error) {
 		return nil, err
 	}
 	return &Identity{URL: "https://" + address, Token: rand.Text(), Certificate: certificate, Key: key}, nil
+}
+
+// TokenOf returns the token of one of Config.Users.
+func (i *Identity) TokenOf(user string) string {
+	return fmt.Sprintf("%x", sha256.Sum256([]byte(i.Token+user)))
 }
 
 // RESTConfig returns the configuration of a client with every right and no rate limit.

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -29,6 +30,8 @@ type Config struct {
 	Identity *Identity
 	// Dir is a folder to make for the credentials, which is removed with the server. If it is empty, a temporary one is used.
 	Dir string
+	// Users are known to the server beside its administrator, each with its groups. See Identity.TokenOf.
+	Users map[string][]string
 	// Flags are added to those that a server on loopback needs.
 	Flags []string
 	// Env is added to this process's environment.
@@ -98,7 +101,11 @@ func (s *Server) spawn(config Config) error {
 		return err
 	}
 	certificate, key, tokens := filepath.Join(s.dir, "tls.crt"), filepath.Join(s.dir, "tls.key"), filepath.Join(s.dir, "tokens.csv")
-	for path, content := range map[string][]byte{certificate: s.Certificate, key: s.Key, tokens: []byte(s.Token + ",admin,1,system:masters\n")} {
+	users := []byte(s.Token + ",admin,1,system:masters\n")
+	for name, groups := range config.Users {
+		users = fmt.Appendf(users, "%s,%s,%[2]s,%q\n", s.TokenOf(name), name, strings.Join(groups, ","))
+	}
+	for path, content := range map[string][]byte{certificate: s.Certificate, key: s.Key, tokens: users} {
 		if err := os.WriteFile(path, content, 0o600); err != nil {
 			return err
 		}
@@ -110,9 +117,13 @@ func (s *Server) spawn(config Config) error {
 		"--service-cluster-ip-range=10.0.0.0/24",
 		"--shutdown-watch-termination-grace-period=2s", // Otherwise an open watch holds up Stop for a minute.
 		"--tls-cert-file=" + certificate, "--tls-private-key-file=" + key,
-		"--token-auth-file=" + tokens, "--authorization-mode=RBAC",
+		"--token-auth-file=" + tokens,
 		"--service-account-issuer=https://127.0.0.1", "--service-account-key-file=" + key, "--service-account-signing-key-file=" + key,
 	}, config.Flags)...)
+	// The flag adds to its earlier values.
+	if !slices.ContainsFunc(config.Flags, func(flag string) bool { return strings.HasPrefix(flag, "--authorization-mode") }) {
+		cmd.Args = append(cmd.Args, "--authorization-mode=RBAC")
+	}
 	cmd.Env = append(os.Environ(), config.Env...)
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = config.Log, config.Log, childAttributes()
 	if err := cmd.Start(); err != nil {

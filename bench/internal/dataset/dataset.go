@@ -64,6 +64,8 @@ type Dataset struct {
 	Objects int
 	// KeyBytes, unless zero, is the length of every etcd key.
 	KeyBytes int
+	// Cluster, unless empty, names the running cluster that the objects are in, which has a part of etcd to itself.
+	Cluster string
 }
 
 // Resource is what the dataset is served as.
@@ -90,7 +92,7 @@ func (d Dataset) Path(object types.NamespacedName) string {
 }
 
 // EtcdPrefix is the dataset's own part of etcd, as a server's --etcd-prefix.
-func (d Dataset) EtcdPrefix() string { return fmt.Sprintf("/%s-%d", d.Shape, d.Objects) }
+func (d Dataset) EtcdPrefix() string { return fmt.Sprintf("/%s%s-%d", d.Shape, d.Cluster, d.Objects) }
 
 // ResourcePrefix is where under EtcdPrefix a kube-apiserver looks for the objects.
 func (d Dataset) ResourcePrefix() string {

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/crowsnest/crowsnest/bench/internal/cluster"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/cacher"
@@ -55,6 +56,9 @@ func (t *trial) kubeConfig() localkube.Config {
 	config := localkube.Config{
 		Binary: t.APIServer, Etcd: t.Etcd.URL, Crowsnest: t.Contender != report.Stock, Log: os.Stderr,
 		Flags: []string{"--etcd-prefix=" + t.Dataset.EtcdPrefix(), "--request-timeout=10m"},
+	}
+	if t.Dataset.Cluster != "" {
+		config.Flags, config.Users = append(config.Flags, cluster.Flags...), cluster.Users(t.Dataset.Objects)
 	}
 	if t.scenario.limited {
 		s := t.sizing()
@@ -152,20 +156,25 @@ func (k kubeProcess) profile(path string) (stop func() error, err error) {
 	return func() error { return errors.Join(<-done, save(heapProfile, ".heap.pprof")) }, nil
 }
 
-var heapAlloc = regexp.MustCompile(`# HeapAlloc = (\d+)`)
+var memoryStats = regexp.MustCompile(`(?s)# HeapAlloc = (\d+).*# Stack = (\d+)`)
 
-// liveHeap collects twice, as the function of that name does.
-func (k kubeProcess) liveHeap() (float64, error) {
+// footprint is what is in use after a collection.
+type footprint struct{ heap, stacks float64 }
+
+// footprint collects twice, as liveHeap does.
+func (k kubeProcess) footprint() (footprint, error) {
 	if err := k.collect(); err != nil {
-		return 0, err
+		return footprint{}, err
 	}
 	text, err := k.Get(context.Background(), heapProfile+"&debug=1")
 	if err != nil {
-		return 0, err
+		return footprint{}, err
 	}
-	match := heapAlloc.FindSubmatch(text)
+	match := memoryStats.FindSubmatch(text)
 	if match == nil {
-		return 0, errors.New("the heap profile does not give HeapAlloc")
+		return footprint{}, errors.New("the heap profile does not give HeapAlloc and Stack")
 	}
-	return strconv.ParseFloat(string(match[1]), 64)
+	heap, err1 := strconv.ParseFloat(string(match[1]), 64)
+	stacks, err2 := strconv.ParseFloat(string(match[2]), 64)
+	return footprint{heap, stacks}, errors.Join(err1, err2)
 }

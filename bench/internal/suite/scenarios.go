@@ -90,10 +90,32 @@ type section struct {
 
 // sections is the whole benchmark, in the order in which it runs and is reported.
 var sections = []section{
+	{"A running cluster", []scenario{
+		{shapes: typed, resize: inCluster("running", 1), whole: true, costly: caches, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+			{"cluster-memory", "Running cluster: live heap plus stacks", report.Bytes, target(2, 0)},
+			{"cluster-rss", "Running cluster: peak RSS", report.Bytes, target(1.8, 0)},
+			{"cluster-cpu", "Running cluster: CPU per second", report.Seconds, target(1.2, 0)},
+			{"cluster-watch", "Memory of one open watch, with its share of a connection", report.Bytes, target(1.5, 0)},
+		}}}},
+		{shapes: typed, resize: inCluster("large", 3), whole: true, costly: caches, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+			{"cluster-large-memory", "Three times the nodes and Pods: live heap plus stacks", report.Bytes, target(2, 0)},
+			{"cluster-large-rss", "Three times the nodes and Pods: peak RSS", report.Bytes, target(1.8, 0)},
+			{"cluster-large-cpu", "Three times the nodes and Pods: CPU per second", report.Seconds, target(1.2, 0)},
+		}}}},
+		{shapes: typed, resize: inCluster("small", 0.05), whole: true, costly: caches, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+			{"cluster-small-memory", "A twentieth of the nodes and Pods: live heap plus stacks", report.Bytes, nil},
+			{"cluster-small-rss", "A twentieth of the nodes and Pods: peak RSS", report.Bytes, nil},
+			{"cluster-small-cpu", "A twentieth of the nodes and Pods: CPU per second", report.Seconds, nil},
+		}}}},
+		{shapes: typed, resize: inCluster("credentials", 1), whole: true, steps: []step{{run: clusterCredentials, needsPods: true, rows: []row{
+			{"cluster-token", "CPU of a get with a new token that is bound to a Pod", report.Seconds, target(0.95, 0)},
+			{"cluster-secret", "CPU of a kubelet's get of a Secret", report.Seconds, target(0.95, 0)},
+		}}}},
+	}},
 	{"A whole kube-apiserver", []scenario{
 		{shapes: pods, whole: true, costly: stockOnly, steps: []step{
 			{run: kubeHeap, rows: []row{
-				{"kube-heap-rest", "Server's live heap before any read", report.Bytes, nil},
+				{"kube-heap-rest", "Server's live heap before any read", report.Bytes, target(2.7, 0)},
 			}},
 			{run: kubeFirst(jsonList), rows: []row{
 				{"kube-first", "CPU of the first list of all", report.Seconds, target(1, 1)},
@@ -141,13 +163,13 @@ var sections = []section{
 				{"kube-get", "CPU of a get", report.Seconds, target(1, 1.3)},
 			}},
 			{run: kubeHeap, cumulative: true, rows: []row{
-				{"kube-heap-read", "Server's live heap after every kind of read", report.Bytes, target(1.3, 5.5)},
+				{"kube-heap-read", "Server's live heap after every kind of read", report.Bytes, target(2.2, 5.5)},
 			}},
 			{run: kubeAfterIdle, costly: caches, rows: []row{
 				{"kube-idle", "CPU of a list after 45 idle seconds", report.Seconds, target(10, 30)},
 			}},
 			{run: kubePeak, cumulative: true, rows: []row{
-				{"kube-rss", "Server's peak RSS over every kind of read", report.Bytes, target(1.7, 5)},
+				{"kube-rss", "Server's peak RSS over every kind of read", report.Bytes, target(2.7, 5)},
 			}},
 		}},
 		{shapes: pods, whole: true, costly: stockOnly, steps: []step{

@@ -212,11 +212,11 @@ func kubeLive(t *trial) (err error) {
 }
 
 func kubeHeap(t *trial) error {
-	heap, err := kubeProcess{Server: t.kube}.liveHeap()
+	inUse, err := kubeProcess{Server: t.kube}.footprint()
 	if err == nil && t.Profiles != "" {
 		_, err = t.measure("", func() error { return nil })
 	}
-	return errors.Join(err, t.record(heap))
+	return errors.Join(err, t.record(inUse.heap))
 }
 
 func kubePeak(t *trial) error {
@@ -230,6 +230,6 @@ func kubeAtScale(t *trial) error {
 		return err
 	}
 	peak, err1 := peakRSS(t.kube.PID)
-	heap, err2 := kubeProcess{Server: t.kube}.liveHeap()
-	return errors.Join(err1, err2, t.record(peak, cpu, heap))
+	inUse, err2 := kubeProcess{Server: t.kube}.footprint()
+	return errors.Join(err1, err2, t.record(peak, cpu, inUse.heap))
 }

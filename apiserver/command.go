@@ -19,6 +19,7 @@ import (
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 
+	"github.com/crowsnest/crowsnest/apiserver/wiring"
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
@@ -99,5 +100,5 @@ func (s *settings) run(ctx context.Context) error {
 	if !s.enabled {
 		return app.Run(ctx, kube)
 	}
-	return serve(ctx, kube, s.crowsnest.Option())
+	return wiring.Run(ctx, kube, s.crowsnest.Option())
 }

@@ -36,7 +36,9 @@ type Cacher struct {
 	wasReady  bool
 }
 
-func newCacher(opts []Option) (*Cacher, error) {
+// New returns a Cacher that has no resources until [Cacher.Install] or [Cacher.Wrap] gives it some. It is for
+// a server that makes its informers before its configuration is complete.
+func New(opts ...Option) (*Cacher, error) {
 	s := settings.Default()
 	for _, opt := range opts {
 		if opt != nil {
@@ -63,7 +65,7 @@ func newCacher(opts []Option) (*Cacher, error) {
 // its store without a cache. Any other Decorator that getter chooses is replaced: see WithBackend.
 // A bad option is reported when the first resource is set up.
 func Wrap(getter generic.RESTOptionsGetter, opts ...Option) generic.RESTOptionsGetter {
-	c, err := newCacher(opts)
+	c, err := New(opts...)
 	return &wrapped{getter: getter, cacher: c, err: err}
 }
 
@@ -79,7 +81,7 @@ func (c *Cacher) Wrap(getter generic.RESTOptionsGetter) generic.RESTOptionsGette
 // Decorator returns cached storage, for servers that put generic.RESTOptions together
 // themselves. All resources made with it share connections and one memory budget.
 func Decorator(opts ...Option) generic.StorageDecorator {
-	c, err := newCacher(opts)
+	c, err := New(opts...)
 	return decorator(func(r *Resource, args openArgs) (func(), error) {
 		if err != nil {
 			return nil, err

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/endpoints/request"
 	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/internal/clients"
@@ -30,20 +31,28 @@ import (
 // Of several servers that delegate to each other, only the outermost runs its handler chain.
 // Install on that one's config, and pass the others' getters to [Cacher.Wrap].
 func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
-	switch {
-	case config == nil:
-		return nil, errors.New("cacher.Install was given a nil configuration")
-	case config.RESTOptionsGetter == nil:
-		return nil, errors.New("cacher.Install found no RESTOptionsGetter: call it after the etcd options have been applied")
-	case config.BuildHandlerChainFunc == nil:
-		return nil, errors.New("cacher.Install found no BuildHandlerChainFunc: make the configuration with NewConfig or NewRecommendedConfig")
+	c, err := New(opts...)
+	if err == nil {
+		err = c.Install(config)
 	}
-	if _, done := config.RESTOptionsGetter.(*wrapped); done {
-		return nil, errors.New("cacher.Install found the storage on Crowsnest already: call it once, and in place of cacher.Wrap")
-	}
-	c, err := newCacher(opts)
 	if err != nil {
 		return nil, err
+	}
+	return c, nil
+}
+
+// Install is the function [Install] for a Cacher from [New].
+func (c *Cacher) Install(config *genericapiserver.Config) error {
+	switch {
+	case config == nil:
+		return errors.New("cacher.Install was given a nil configuration")
+	case config.RESTOptionsGetter == nil:
+		return errors.New("cacher.Install found no RESTOptionsGetter: call it after the etcd options have been applied")
+	case config.BuildHandlerChainFunc == nil:
+		return errors.New("cacher.Install found no BuildHandlerChainFunc: make the configuration with NewConfig or NewRecommendedConfig")
+	}
+	if _, done := config.RESTOptionsGetter.(*wrapped); done || c.server.clients != nil {
+		return errors.New("cacher.Install found the storage on Crowsnest already: call it once, and in place of cacher.Wrap")
 	}
 	c.server.clients = clients.NewTable()
 	config.RESTOptionsGetter = c.Wrap(config.RESTOptionsGetter)
@@ -52,6 +61,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	buildChain := config.BuildHandlerChainFunc
 	config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
 		c.server.requestTimeout.Store(int64(config.RequestTimeout))
+		c.server.loopback.Store(config.LoopbackClientConfig)
 		chain := func(api http.Handler) http.Handler {
 			return buildChain(c.withStatus(c.server.clients.Filter(api)), config)
 		}
@@ -60,7 +70,7 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 		}
 		return share.Outermost(chain(share.Filter(api, &unwrapped{resources: c.all}, c.budget.Loans())))
 	}
-	return c, nil
+	return nil
 }
 
 func (c *Cacher) withStatus(api http.Handler) http.Handler {
@@ -80,8 +90,9 @@ func (c *Cacher) withStatus(api http.Handler) http.Handler {
 // server is what a Cacher knows of the API server around it. Without Install that is nothing.
 type server struct {
 	clients *clients.Table // set by Install
-	// requestTimeout is in nanoseconds, once the server has built its handler chain.
-	requestTimeout atomic.Int64
+	// These two are set once the server has built its handler chain.
+	requestTimeout atomic.Int64 // in nanoseconds
+	loopback       atomic.Pointer[rest.Config]
 	// chainRuns is set once any request has come through the chain that has the filter, and bypassed
 	// if a list or watch came another way before that.
 	chainRuns, bypassed atomic.Bool

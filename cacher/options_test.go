@@ -65,7 +65,7 @@ func TestPackingIsOnUnlessTurnedOff(t *testing.T) {
 
 func cacherWith(t *testing.T, opts ...Option) *Cacher {
 	t.Helper()
-	c, err := newCacher(opts)
+	c, err := New(opts...)
 	expect.NoError(t, err)
 	return c
 }

@@ -2,6 +2,7 @@ package cacher
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -17,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/backend"
@@ -50,12 +52,35 @@ type Resource struct {
 // Resource returns a resource once its registry has been set up. If it has several stores, as a
 // custom resource has one for each version, this is the newest.
 func (c *Cacher) Resource(name schema.GroupResource) (*Resource, error) {
+	return c.find(name.WithVersion(""))
+}
+
+// OpenResource is like Resource, but for a custom resource it returns the store of the given version. The server opens
+// that at the first request after each change of the definition. With [Install], OpenResource makes one if need be.
+func (c *Cacher) OpenResource(ctx context.Context, name schema.GroupVersionResource) (*Resource, error) {
+	r, err := c.find(name)
+	loopback := c.server.loopback.Load()
+	if err == nil || loopback == nil {
+		return r, err
+	}
+	client, asked := dynamic.NewForConfig(loopback)
+	if asked == nil {
+		_, asked = client.Resource(name).List(ctx, metav1.ListOptions{ResourceVersion: "0", FieldSelector: "metadata.name=-"})
+	}
+	if r, err = c.find(name); err != nil && asked != nil {
+		err = fmt.Errorf("%w; a request for it gave: %v", err, asked)
+	}
+	return r, err
+}
+
+// find takes any version for the empty one.
+func (c *Cacher) find(name schema.GroupVersionResource) (*Resource, error) {
 	for _, r := range slices.Backward(c.all()) {
-		if r.name == name {
+		if r.name == name.GroupResource() && (name.Version == "" || name.Version == r.version || !upstream.IsCustom(r.New())) {
 			return new(*r), nil
 		}
 	}
-	return nil, fmt.Errorf("resource %q has no storage: it is unknown, not installed yet, or destroyed", name)
+	return nil, fmt.Errorf("resource %q has no storage: it is unknown, not installed yet, or destroyed", name.GroupResource())
 }
 
 // EventObject is the object in the ADDED, MODIFIED and DELETED events of a cached resource. It
@@ -65,8 +90,6 @@ type EventObject interface {
 	runtime.Object
 	runtime.CacheableObject
 	metav1.Object
-	// Previous returns a copy of the object as it was before a MODIFIED event, and otherwise nil.
-	Previous() runtime.Object
 }
 
 // all returns the open resources, oldest first.

@@ -38,6 +38,7 @@ func (u *uncached) Watch(ctx context.Context, key string, opts storage.ListOptio
 		u.refusals.Note(ctx, u.metrics.String(), err)
 		return nil, err
 	}
+	share.Unwind(ctx)
 	share.TakeGzip(ctx, opts)
 	ctx, cancel := context.WithCancel(ctx)
 	context.AfterFunc(ctx, func() { u.places.Return(client) })

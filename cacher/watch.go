@@ -23,6 +23,7 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	if err != nil {
 		return nil, err
 	}
+	share.Unwind(ctx)
 	relay := share.TakeGzip(ctx, opts)
 	if !s.holds(key) {
 		return s.Source.Watch(ctx, key, opts)

@@ -68,6 +68,11 @@ func NewUnreadable(key string, revision int64, stored []byte, err error) *Entry 
 	return entry.NewUnreadable(key, revision, stored, err)
 }
 
+// NewStandalone makes an entry that belongs to no cache. It keeps obj, which the caller gives up.
+func NewStandalone(key string, revision int64, obj runtime.Object) *Entry {
+	return entry.NewStandalone(key, revision, obj)
+}
+
 // NewScratch returns one for a list. onMismatch is called if packing fails a check.
 func NewScratch(config ObjectConfig, onMismatch func()) *Scratch {
 	return entry.NewScratch(config, onMismatch)

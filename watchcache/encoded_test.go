@@ -191,7 +191,6 @@ func TestAConsumerCannotChangeWhatOthersSee(t *testing.T) {
 
 		obj := (<-rude.ResultChan()).Object.(fullObject)
 		obj.GetObject().(*thing).Labels["n"] = "copy"
-		obj.Previous().(*thing).Labels["n"] = "previous"
 		obj.GetLabels()["n"] = "getter"
 		obj.SetName("renamed")
 		var got writes
@@ -199,8 +198,8 @@ func TestAConsumerCannotChangeWhatOthersSee(t *testing.T) {
 
 		other := (<-polite.ResultChan()).Object.(fullObject)
 		_ = other.CacheEncode("json", e.encode, &got)
-		expect(t, []string{got[0], got[2], obj.GetName(), other.GetName(), describeThing("was", other.Previous().(*thing))},
-			"ns/renamed@2 {n=getter}", "ns/0000@2 {n=new}", "renamed", "0000", "was ns/0000@1 {n=0}")
+		expect(t, []string{got[0], got[2], obj.GetName(), other.GetName()},
+			"ns/renamed@2 {n=getter}", "ns/0000@2 {n=new}", "renamed", "0000")
 	})
 }
 
@@ -209,5 +208,4 @@ type fullObject interface {
 	runtime.Object
 	runtime.CacheableObject
 	metav1.Object
-	Previous() runtime.Object
 }

@@ -1,5 +1,6 @@
 // Package subscriber feeds controllers that run inside an API server straight from its cache. It
-// takes the place of a loopback informer, without the second, decoded copy of every object.
+// takes the place of a loopback informer, without the second, decoded copy of every object. For
+// code that wants client-go's interfaces and an external version, there is package informer.
 //
 // [For] returns the typed [Source] of a resource. Its Get and List stand in for a lister,
 // Subscribe registers a [Handler], and AddEventHandler registers a handler written for client-go.
@@ -16,9 +17,7 @@
 //
 // # Resynchronization
 //
-// A subscription has no store and no queue: it remembers the name, UID, revision and a digest of
-// each object that it has reported. If it falls out of the cache's history, or the cache is rebuilt
-// or replaced, it compares those with a new snapshot and reports what was deleted, added and
-// changed meanwhile. The old state of such an object is read back from the cache's history or from
-// etcd's. Where that is gone too, a placeholder stands in for it: see [IsPlaceholder].
+// A subscription has no queue. It keeps a reference to the cache's entry for each object that it has
+// reported. If it falls out of the cache's history, or the cache is rebuilt or replaced, it compares
+// those with a new snapshot and reports what was deleted, added and changed meanwhile.
 package subscriber

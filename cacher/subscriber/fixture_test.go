@@ -61,12 +61,7 @@ type calls chan string
 
 func newCalls() calls { return make(calls, 1000) }
 
-func show(p pod) string {
-	if subscriber.IsPlaceholder(p) {
-		return testenv.ID(p) + ":?"
-	}
-	return testenv.ID(p) + ":" + p.Labels["v"]
-}
+func show(p pod) string { return testenv.ID(p) + ":" + p.Labels["v"] }
 
 func (c calls) handler() handler {
 	return handler{

@@ -9,10 +9,9 @@ import (
 
 	"golang.org/x/time/rate"
 	"k8s.io/klog/v2"
-)
 
-// logInterval is the least time between two complaints of one kind about one subscription.
-const logInterval = 30 * time.Second
+	"github.com/crowsnest/crowsnest/cacher/internal/reflector"
+)
 
 // guard calls a handler, and logs if that panics or is slow.
 type guard struct {
@@ -30,7 +29,7 @@ type call struct{ function, object string }
 
 func newGuard(logger klog.Logger, slowAfter time.Duration) *guard {
 	g := &guard{logger: logger, slowAfter: slowAfter}
-	g.slowLog.Interval, g.panicLog.Interval = logInterval, logInterval
+	g.slowLog.Interval, g.panicLog.Interval = reflector.LogInterval, reflector.LogInterval
 	return g
 }
 

@@ -1,30 +1,18 @@
 package subscriber
 
-import (
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/tools/cache"
-)
+import "k8s.io/client-go/tools/cache"
 
 // Handler is told of changes. Any of its functions may be nil. They own their arguments.
 type Handler[T Object] struct {
 	// OnAdd is for an object that existed at the start, was created, or entered the selection.
 	OnAdd func(obj T)
-	// OnUpdate gets the state last reported, which may be a placeholder, and the new one.
+	// OnUpdate gets the state last reported, and the new one.
 	OnUpdate func(oldObj, newObj T)
-	// OnDelete is for an object that was deleted or left the selection. It gets the state last
-	// reported, which may be a placeholder.
+	// OnDelete is for an object that was deleted or left the selection. It gets the state last reported.
 	OnDelete func(obj T)
 	// OnSynced is called once, after OnAdd has returned for all that existed at the start.
 	OnSynced func()
 }
-
-// placeholderGeneration is one that no stored object has, so it differs from any new generation.
-const placeholderGeneration = -1
-
-// IsPlaceholder reports whether obj stands in for an old state that neither the cache nor etcd
-// has any longer. Only its namespace, name, UID and resource version are real, and its generation
-// is -1. A handler that skips updates by comparing anything else must ask this first.
-func IsPlaceholder(obj metav1.Object) bool { return obj.GetGeneration() == placeholderGeneration }
 
 // callbacks is what a Handler and client-go's handlers have in common. A nil function spares the
 // work of making its arguments.
@@ -48,16 +36,8 @@ func (h Handler[T]) callbacks() callbacks[T] {
 
 func adapt[T Object](h cache.ResourceEventHandler) callbacks[T] {
 	return callbacks[T]{
-		add: func(obj T, initial bool) { h.OnAdd(obj, initial) },
-		update: func(oldObj, newObj T) {
-			// Code that knows nothing of placeholders could take a field that has been emptied for
-			// one that has not changed. No handler filters additions that way.
-			if IsPlaceholder(oldObj) {
-				h.OnAdd(newObj, false)
-			} else {
-				h.OnUpdate(oldObj, newObj)
-			}
-		},
+		add:    func(obj T, initial bool) { h.OnAdd(obj, initial) },
+		update: func(oldObj, newObj T) { h.OnUpdate(oldObj, newObj) },
 		remove: func(obj T, missed bool) {
 			if missed {
 				h.OnDelete(cache.DeletedFinalStateUnknown{Key: cache.MetaObjectToName(obj).String(), Obj: obj})

@@ -50,8 +50,8 @@ func TestAHandlerLearnsOfANewDefault(t *testing.T) {
 				expect.NoError(t, err)
 				expect.Equal(t, "what Get shows", show(got), "ns/bare:default")
 			}
-			typed.expect(t, "update ns/bare:? ns/bare:default")
-			informer.expect(t, "add ns/bare:default")
+			typed.expect(t, "update ns/bare: ns/bare:default")
+			informer.expect(t, "update ns/bare: ns/bare:default")
 
 			store.MustDelete(t, "ns/set")
 			typed.expect(t, "delete ns/set:1")

@@ -17,26 +17,12 @@ import (
 )
 
 func TestMissedChangesAreReported(t *testing.T) {
-	for _, test := range []struct {
-		name            string
-		compact         bool
-		typed, informer []string
-	}{{
-		name:     "etcd has the old states",
-		typed:    []string{"delete ns/deleted:1", "delete ns/recreated:1", "add ns/new:1", "add ns/recreated:2", "update ns/updated:1 ns/updated:3"},
-		informer: []string{"tombstone ns/deleted ns/deleted:1", "tombstone ns/recreated ns/recreated:1", "add ns/new:1", "add ns/recreated:2", "update ns/updated:1 ns/updated:3"},
-	}, {
-		name: "they are compacted", compact: true,
-		typed:    []string{"delete ns/deleted:?", "delete ns/recreated:?", "add ns/new:1", "add ns/recreated:2", "update ns/updated:? ns/updated:3"},
-		informer: []string{"tombstone ns/deleted ns/deleted:?", "tombstone ns/recreated ns/recreated:?", "add ns/new:1", "add ns/recreated:2", "add ns/updated:3"},
-	}} {
-		t.Run(test.name, func(t *testing.T) {
+	for name, compact := range map[string]bool{"etcd has the old states": false, "they are compacted": true} {
+		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
 			for _, id := range []string{"ns/deleted", "ns/recreated", "ns/same", "ns/updated"} {
 				f.store.MustCreate(t, testenv.Pod(id, "v=1"))
 			}
-			// The old states are still to be had if etcd is compacted up to the subscriber's position.
-			f.etcd.Compact(f.etcd.Revision())
 			typed, informer := newCalls(), newCalls()
 			subscribe(t, f.source, subscriber.Config{}, typed.handler())
 			_, err := f.source.AddEventHandler(t.Context(), subscriber.Config{}, informer)
@@ -54,12 +40,12 @@ func TestMissedChangesAreReported(t *testing.T) {
 			other.MustCreate(t, testenv.Pod("ns/new", "v=1"))
 			other.MustUpdate(t, "ns/updated", testenv.SetLabels("v=2"))
 			other.MustUpdate(t, "ns/updated", testenv.SetLabels("v=3"))
-			if test.compact {
+			if compact {
 				f.etcd.Compact(f.etcd.Revision())
 			}
 			f.replica.Open(f.pods)
-			typed.expect(t, test.typed...)
-			informer.expect(t, test.informer...)
+			typed.expect(t, "delete ns/deleted:1", "delete ns/recreated:1", "add ns/new:1", "add ns/recreated:2", "update ns/updated:1 ns/updated:3")
+			informer.expect(t, "tombstone ns/deleted ns/deleted:1", "tombstone ns/recreated ns/recreated:1", "add ns/new:1", "add ns/recreated:2", "update ns/updated:1 ns/updated:3")
 
 			other.MustDelete(t, "ns/same")
 			typed.expect(t, "delete ns/same:1")
@@ -79,7 +65,7 @@ func TestARestoreOfEtcdIsFollowedBack(t *testing.T) {
 	got.expect(t, "add ns/a:2", "add ns/b:1", "synced")
 
 	f.etcd.Restore(backup, testenv.RestoreOptions{BumpRevision: 1000})
-	got.expect(t, "delete ns/b:?", "update ns/a:? ns/a:1")
+	got.expect(t, "delete ns/b:1", "update ns/a:2 ns/a:1")
 }
 
 func TestASubscriberThatFallsOutOfHistoryConverges(t *testing.T) {

@@ -5,16 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
-	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
 	storageerrors "k8s.io/apiserver/pkg/storage/errors"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/cacher/internal/reflector"
 )
 
 // Object is a pointer to an API type, such as *v1.Pod or *unstructured.Unstructured.
@@ -23,11 +25,19 @@ type Object interface {
 	metav1.Object
 }
 
+// Selection is a part of a resource. The zero value is all of it.
+type Selection struct {
+	// Namespace, unless empty, is the only one.
+	Namespace string
+	// Labels and Fields may be nil. Fields are named as the registry's GetAttrs names them.
+	Labels labels.Selector
+	Fields fields.Selector
+}
+
 // Source is the typed view of one resource. It is safe for concurrent use and has nothing to close.
 type Source[T Object] struct {
-	cacher  *cacher.Cacher
-	name    schema.GroupResource
-	binding atomic.Pointer[binding]
+	name   schema.GroupResource
+	source reflector.Source
 }
 
 // For returns the source of a resource whose registry has been set up. T is the type that the
@@ -36,37 +46,16 @@ func For[T Object](c *cacher.Cacher, resource schema.GroupResource) (*Source[T],
 	if c == nil {
 		return nil, errors.New("subscriber.For was given a nil Cacher: get one from cacher.Install or cacher.Of")
 	}
-	s := &Source[T]{cacher: c, name: resource}
-	if _, err := s.resolve(); err != nil {
+	s := &Source[T]{name: resource, source: reflector.Source{Cacher: c, Resource: resource.WithVersion(""), Check: func(r *cacher.Resource) error {
+		if _, ok := r.New().(T); !ok {
+			return fmt.Errorf("resource %q holds objects of type %T, not %s", resource, r.New(), reflect.TypeFor[T]())
+		}
+		return nil
+	}}}
+	if _, err := s.source.Bind(context.Background()); err != nil {
 		return nil, err
 	}
 	return s, nil
-}
-
-// resolve is called for each use, as a custom resource's storage is replaced when its definition changes.
-func (s *Source[T]) resolve() (*binding, error) {
-	for {
-		old := s.binding.Load()
-		r, err := s.cacher.Resource(s.name)
-		if err != nil {
-			return nil, err
-		}
-		if old != nil && old.Storage == r.Storage {
-			return old, nil
-		}
-		if _, ok := r.New().(T); !ok {
-			return nil, fmt.Errorf("resource %q holds objects of type %T, not %s", s.name, r.New(), reflect.TypeFor[T]())
-		}
-		b := newBinding(r)
-		if old == nil {
-			b.caughtUp.Store(true)
-		} else {
-			old.end(errRebound)
-		}
-		if s.binding.CompareAndSwap(old, b) {
-			return b, nil
-		}
-	}
 }
 
 // Get returns a copy of an object, or an API error such as NotFound. The namespace of a
@@ -76,16 +65,16 @@ func (s *Source[T]) resolve() (*binding, error) {
 // this Source has been told, but may not show a write that has only just returned.
 func (s *Source[T]) Get(ctx context.Context, namespace, name string) (T, error) {
 	var none T
-	b, err := s.resolve()
+	b, err := s.source.Bind(ctx)
 	if err != nil {
 		return none, err
 	}
-	key, err := objectKey(b.Resource, namespace, name)
+	key, err := reflector.ObjectKey(b.Resource, namespace, name)
 	if err != nil {
 		return none, err
 	}
 	obj := b.New()
-	if err := b.Storage.Get(ctx, key, storage.GetOptions{ResourceVersion: b.readVersion(ctx)}, obj); err != nil {
+	if err := b.Storage.Get(ctx, key, storage.GetOptions{ResourceVersion: b.ReadVersion(ctx)}, obj); err != nil {
 		return none, storageerrors.InterpretGetError(err, s.name, name)
 	}
 	return obj.(T), nil
@@ -93,51 +82,27 @@ func (s *Source[T]) Get(ctx context.Context, namespace, name string) (T, error) 
 
 // List returns copies of the selected objects at one revision, which is as recent as Get's.
 func (s *Source[T]) List(ctx context.Context, selection Selection) ([]T, error) {
-	b, err := s.resolve()
+	b, err := s.source.Bind(ctx)
 	if err != nil {
 		return nil, err
 	}
-	key, opts, err := selection.request(b.Resource)
+	key, opts, err := reflector.Selection(selection).Request(b.Resource)
 	if err != nil {
 		return nil, err
 	}
-	opts.ResourceVersion = b.readVersion(ctx)
-	shared, _, err := list[T](ctx, b.Resource, key, opts)
-	if err != nil {
+	opts.ResourceVersion = b.ReadVersion(ctx)
+	list := b.NewList()
+	if err := b.Storage.GetList(ctx, key, opts, list); err != nil {
 		return nil, storageerrors.InterpretListError(err, s.name)
 	}
-	for i, obj := range shared {
-		shared[i] = own[T](obj)
-	}
-	return shared, nil
-}
-
-// list returns items that share memory with the cache, and the list's resource version.
-func list[T Object](ctx context.Context, r *cacher.Resource, key string, opts storage.ListOptions) ([]T, string, error) {
-	result := r.NewList()
-	if err := r.Storage.GetList(ctx, key, opts, result); err != nil {
-		return nil, "", err
-	}
-	header, err := meta.ListAccessor(result)
-	if err != nil {
-		return nil, "", err
-	}
-	items := make([]T, 0, meta.LenList(result))
-	err = meta.EachListItem(result, func(obj runtime.Object) error {
-		item, ok := obj.(T)
+	items := make([]T, 0, meta.LenList(list))
+	err = meta.EachListItem(list, func(shared runtime.Object) error {
+		item, ok := shared.DeepCopyObject().(T)
 		if !ok {
-			return fmt.Errorf("%T has an item of type %T, not %s", result, obj, reflect.TypeFor[T]())
+			return fmt.Errorf("%T has an item of type %T, not %s", list, shared, reflect.TypeFor[T]())
 		}
 		items = append(items, item)
 		return nil
 	})
-	return items, header.GetResourceVersion(), err
-}
-
-// own returns a private, typed copy of a list's item or an event's object.
-func own[T Object](obj Object) T {
-	if cached, ok := obj.(cacher.EventObject); ok {
-		return cached.GetObject().(T)
-	}
-	return obj.DeepCopyObject().(T)
+	return items, err
 }

@@ -9,6 +9,8 @@ import (
 
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+
+	"github.com/crowsnest/crowsnest/cacher/internal/reflector"
 )
 
 const defaultSlowAfter = 5 * time.Second
@@ -38,8 +40,7 @@ func (s *Source[T]) Subscribe(ctx context.Context, config Config, handler Handle
 
 // AddEventHandler is Subscribe for a handler written for an informer.
 //
-// As with an informer, a deletion that was missed arrives as cache.DeletedFinalStateUnknown. An
-// update whose old state is lost arrives as a further OnAdd, so that no comparison can drop it.
+// As with an informer, a deletion that was missed arrives as cache.DeletedFinalStateUnknown.
 // There is no periodic resync.
 func (s *Source[T]) AddEventHandler(ctx context.Context, config Config, handler cache.ResourceEventHandler) (*Subscription, error) {
 	if handler == nil {
@@ -52,30 +53,24 @@ func (s *Source[T]) subscribe(ctx context.Context, config Config, handler callba
 	if config.SlowAfter < 0 {
 		return nil, fmt.Errorf("SlowAfter must not be negative, but is %s", config.SlowAfter)
 	}
-	b, err := s.resolve()
+	b, err := s.source.Bind(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if _, _, err := config.Selection.request(b.Resource); err != nil {
+	if _, _, err := reflector.Selection(config.Selection).Request(b.Resource); err != nil {
 		return nil, err
 	}
 	logger := klog.FromContext(ctx).WithValues("resource", s.name.String(), "subscriber", config.Name)
 	ctx, stop := context.WithCancel(klog.NewContext(ctx, logger))
 	sub := &Subscription{stop: stop, ended: ctx.Done(), synced: make(chan struct{}), done: make(chan struct{})}
-	t := &tracker[T]{
-		source:    s,
-		selection: config.Selection,
-		reporter: reporter[T]{
-			handler: handler,
-			guard:   newGuard(logger, cmp.Or(config.SlowAfter, defaultSlowAfter)),
-			known:   map[string]reported{},
-			synced:  sub.synced,
-		},
+	r := &reflector.Reflector{
+		Source: &s.source, Selection: reflector.Selection(config.Selection),
+		Store: &reporter[T]{handler: handler, guard: newGuard(logger, cmp.Or(config.SlowAfter, defaultSlowAfter)), synced: sub.synced},
 	}
 	go func() {
 		defer close(sub.done)
 		defer stop()
-		t.run(ctx)
+		r.Run(ctx)
 	}()
 	return sub, nil
 }

@@ -23,6 +23,8 @@ type exchange struct {
 	list   *listWriter
 	watch  *watchWriter
 	socket *socket // nil for a watch
+	// unwinder is nil for a list, and may be for a watch.
+	unwinder *upstream.Unwinder
 }
 
 type exchangeKey struct{}
@@ -38,10 +40,7 @@ func Filter(api http.Handler, observer Observer, loans *memory.Loans) http.Handl
 		info, _ := request.RequestInfoFrom(req.Context())
 		switch {
 		case info != nil && info.IsResourceRequest && info.Verb == "watch":
-			x := &exchange{api: api, info: info, w: w, watch: &watchWriter{ResponseWriter: w}}
-			x.bind(req.Context(), req)
-			api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.watch), x.req)
-			upstream.AfterWatch(req.Context(), x.watch.finish)
+			serveWatch(&exchange{api: api, info: info, w: w}, req)
 		case info != nil && info.IsResourceRequest && (info.Verb == "list" || info.Verb == "deletecollection"):
 			s := &socket{ctx: req.Context(), w: w, loan: loans.Open(userOf(req.Context()))}
 			serveList(exchange{api: api, info: info, w: w, socket: s}, req, observer)

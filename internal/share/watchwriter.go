@@ -10,7 +10,7 @@ import (
 // watchWriter is what the server writes a watch to. It passes everything on, unless it has taken over
 // compression. Then the whole watch is one gzip member, since not every client reads on after the first.
 //
-// It belongs to the request's goroutine.
+// It belongs to whichever goroutine the request's is waiting for.
 type watchWriter struct {
 	http.ResponseWriter
 	// relay is set by storage, before anything is written, if the watch is to be compressed.
@@ -18,6 +18,27 @@ type watchWriter struct {
 	// member is set from the header on, if there is to be one.
 	member  *encoded.Output
 	discard bool
+	// status and sent are what the client has been given.
+	status, sent int
+}
+
+// An HTTP/2 connection keeps a buffer as large as the largest write that it has had. That is worth it for a long
+// response, but most watches are a kubelet's, whose initial events are all that is ever written at once.
+const shortWatch, shortWrite = 128 << 10, 4 << 10
+
+// wire is the way from a watchWriter to the client.
+type wire watchWriter
+
+func (w *wire) Write(p []byte) (written int, err error) {
+	piece := len(p)
+	if len(p) > 2*shortWrite && w.sent+len(p) < shortWatch {
+		piece = shortWrite
+	}
+	for n := 0; err == nil && written < len(p); written += n {
+		n, err = w.ResponseWriter.Write(p[written:min(written+piece, len(p))])
+	}
+	w.sent += written
+	return written, err
 }
 
 // Unwrap implements responsewriter.UserProvidedDecorator.
@@ -27,9 +48,10 @@ func (w *watchWriter) WriteHeader(status int) {
 	// A handler of the server's own may have passed on a copy of the request, which still asks for gzip.
 	if w.relay != nil && status == http.StatusOK && w.Header().Get("Content-Encoding") == "" {
 		upstream.AnnounceGzip(w.Header())
-		w.member = encoded.NewOutput(w.ResponseWriter, true)
+		w.member = encoded.NewOutput((*wire)(w), true)
 		w.member.Relay = w.relay
 	}
+	w.status = status
 	w.ResponseWriter.WriteHeader(status)
 }
 
@@ -40,7 +62,7 @@ func (w *watchWriter) Write(p []byte) (int, error) {
 	case w.member != nil:
 		return w.member.Write(p)
 	}
-	return w.ResponseWriter.Write(p)
+	return (*wire)(w).Write(p)
 }
 
 // discarding drops what is written during f.
@@ -63,7 +85,7 @@ func (w *watchWriter) output() *encoded.Output {
 	if w.member != nil {
 		return w.member
 	}
-	return encoded.NewOutput(w.ResponseWriter, false)
+	return encoded.NewOutput((*wire)(w), false)
 }
 
 // finish is called when the watch has ended.

@@ -77,7 +77,9 @@ func NeedsOnlyNames() bool {
 }
 
 // isPlain reports whether a stack, innermost function first, is storage, exactly the calls, routers, and the filter.
-func isPlain(stack, calls []string) bool {
+func isPlain(stack, calls []string) bool { return passesOnly(stack, calls, routers) }
+
+func passesOnly(stack, calls, routers []string) bool {
 	stack = skip(stack, thisPackage, filterPackage, cacherPackage)
 	if len(stack) < len(calls) || !slices.Equal(stack[:len(calls)], calls) {
 		return false

@@ -141,6 +141,15 @@ func NewUnreadable(key string, revision int64, stored []byte, err error) *Entry 
 	return &Entry{text: text, key: text[:len(key)], revision: revision, storedSize: int64(len(stored)), unreadable: &unreadable{stored: stored, err: err}}
 }
 
+// NewStandalone makes an entry that belongs to no cache, and has no labels or fields. It keeps obj, which the caller gives up.
+func NewStandalone(key string, revision int64, obj runtime.Object) *Entry {
+	object := Meta(obj)
+	text := appendText(appendText(appendText([]byte(key), string(object.GetUID())), ""), "")
+	e := &Entry{text: string(appendValue(appendValue(text, object.GetNamespace(), key), object.GetName(), key)), revision: revision, packed: compact.Keep(obj)}
+	e.key = e.text[:len(key)]
+	return e
+}
+
 // Hold counts an entry, which may be nil, as live.
 func (f *Factory) Hold(e *Entry) {
 	if e != nil {

@@ -21,33 +21,33 @@ import (
 
 // delivery is an event as the watchers with one selector see it. The zero value is no event.
 type delivery struct {
-	kind            watch.EventType
-	entry, previous *entry.Entry
-	deletedAt       int64
-	bytes           int64 // that it may keep alive
+	kind      watch.EventType
+	entry     *entry.Entry
+	deletedAt int64
+	bytes     int64 // that it may keep alive
 }
 
 func deliveryOf(ev *history.Event, sel *selector.Selector) (d delivery) {
 	switch was, is := sel.Matches(ev.Before), sel.Matches(ev.After); {
 	case was && is:
-		d = delivery{kind: watch.Modified, entry: ev.After, previous: ev.Before}
+		d = delivery{kind: watch.Modified, entry: ev.After}
 	case is:
 		d = delivery{kind: watch.Added, entry: ev.After}
 	case was:
 		d = delivery{kind: watch.Deleted, entry: ev.Before, deletedAt: ev.Revision}
 	}
-	d.bytes = entry.MaxBytes(d.entry, d.previous)
+	d.bytes = entry.MaxBytes(d.entry, nil)
 	return d
 }
 
 func (d delivery) eventFor(w *Watcher) watch.Event {
-	return watch.Event{Type: d.kind, Object: &eventObject{entry: d.entry, previous: d.previous, deletedAt: d.deletedAt, store: w.dispatcher.Encoded, out: w.out}}
+	return watch.Event{Type: d.kind, Object: &eventObject{entry: d.entry, deletedAt: d.deletedAt, store: w.dispatcher.Encoded, out: w.out}}
 }
 
 // eventObject is the object in an ADDED, MODIFIED or DELETED event. Each delivery has its own,
 // so nothing that a consumer does to it reaches the cache or another consumer.
 type eventObject struct {
-	entry, previous *entry.Entry
+	entry *entry.Entry
 	// deletedAt, unless it is 0, takes the place of the entry's revision.
 	deletedAt int64
 	store     *encoded.Store
@@ -100,17 +100,12 @@ func (o *eventObject) GetObject() runtime.Object {
 	return obj
 }
 
-// Previous returns a copy of the object as it was before a MODIFIED event, and otherwise nil.
-func (o *eventObject) Previous() runtime.Object {
-	if o.previous == nil {
-		return nil
-	}
-	return o.previous.Object()
-}
+// Entry returns the cache's own, for a consumer in the process to keep.
+func (o *eventObject) Entry() *entry.Entry { return o.entry }
 
 // DeepCopyObject implements runtime.Object.
 func (o *eventObject) DeepCopyObject() runtime.Object {
-	clone := &eventObject{entry: o.entry, previous: o.previous, deletedAt: o.deletedAt, store: o.store}
+	clone := &eventObject{entry: o.entry, deletedAt: o.deletedAt, store: o.store}
 	if o.edited() {
 		clone.own.Store(&ownCopy{object: o.GetObject(), edited: true})
 	}

@@ -25,7 +25,7 @@ import (
 // The HTTP handler flushes whenever the channel is empty, so a buffer lets it write many events at once.
 // Selective watchers get a smaller one because there can be so many more of them.
 const (
-	broadBuffer  = 128
+	broadBuffer  = 127 // one more would take the next size class
 	narrowBuffer = 16
 )
 

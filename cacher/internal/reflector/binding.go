@@ -1,4 +1,4 @@
-package subscriber
+package reflector
 
 import (
 	"context"
@@ -23,14 +23,14 @@ var (
 	errBehind  = errors.New("the cache is behind what a handler has been told")
 )
 
-// binding is the one store that a Source's reads and subscriptions all use. That is what keeps a
+// Binding is the one store that a Source's reads and subscriptions all use. That is what keeps a
 // read from being behind a handler, or in another version.
 //
 // A custom resource has a store for each version, and new ones after its definition changes.
 // Whoever first finds that there is a newer store ends the binding, and then publishes another.
 // Subscriptions report nothing that arrives after the end, and start over on the new store. Reads
 // are consistent until its cache has reached a revision that the store had after the end.
-type binding struct {
+type Binding struct {
 	*cacher.Resource
 	// lifetime ends with errRebound.
 	lifetime context.Context
@@ -38,14 +38,14 @@ type binding struct {
 	caughtUp atomic.Bool
 }
 
-func newBinding(r *cacher.Resource) *binding {
-	b := &binding{Resource: r}
+func newBinding(r *cacher.Resource) *Binding {
+	b := &Binding{Resource: r}
 	b.lifetime, b.end = context.WithCancelCause(context.Background())
 	return b
 }
 
-// readVersion returns the resource version at which a read shows all that handlers have been told.
-func (b *binding) readVersion(ctx context.Context) string {
+// ReadVersion returns the resource version at which a read shows all that handlers have been told.
+func (b *Binding) ReadVersion(ctx context.Context) string {
 	// What keeps reach from an answer will fail the read too, or send it to the store.
 	if !b.caughtUp.Load() {
 		if b.reach(ctx, math.MaxInt64) != nil {
@@ -58,7 +58,7 @@ func (b *binding) readVersion(ctx context.Context) string {
 
 // reach lets the cache catch up with the store. It fails unless the cache gets at least to the revision,
 // or to the store's if that is lower, as after a restore.
-func (b *binding) reach(ctx context.Context, revision int64) error {
+func (b *Binding) reach(ctx context.Context, revision int64) error {
 	current, err := b.revision(ctx, consistent)
 	if err != nil {
 		return err
@@ -71,12 +71,12 @@ func (b *binding) reach(ctx context.Context, revision int64) error {
 }
 
 // revision returns the revision of a read of one arbitrary key.
-func (b *binding) revision(ctx context.Context, resourceVersion string) (int64, error) {
+func (b *Binding) revision(ctx context.Context, resourceVersion string) (int64, error) {
 	// While the cache fills, the store would answer in its place.
 	if err := b.Storage.ReadinessCheck(); err != nil {
 		return 0, err
 	}
-	key, err := objectKey(b.Resource, "", "-")
+	key, err := ObjectKey(b.Resource, "", "-")
 	if err != nil {
 		return 0, err
 	}

@@ -1,4 +1,4 @@
-package subscriber
+package reflector
 
 import (
 	"fmt"
@@ -15,15 +15,13 @@ import (
 
 // Selection is a part of a resource. The zero value is all of it.
 type Selection struct {
-	// Namespace, unless empty, is the only one.
 	Namespace string
-	// Labels and Fields may be nil. Fields are named as the registry's GetAttrs names them.
-	Labels labels.Selector
-	Fields fields.Selector
+	Labels    labels.Selector
+	Fields    fields.Selector
 }
 
-// request returns the arguments for a list or watch of the selection in the cache.
-func (s Selection) request(r *cacher.Resource) (string, storage.ListOptions, error) {
+// Request returns the arguments for a list or watch of the selection in the cache.
+func (s Selection) Request(r *cacher.Resource) (string, storage.ListOptions, error) {
 	predicate := storage.SelectionPredicate{Label: labels.Everything(), Field: fields.Everything(), GetAttrs: r.GetAttrs}
 	if s.Labels != nil {
 		predicate.Label = s.Labels
@@ -58,7 +56,7 @@ func checkFields(r *cacher.Resource, p storage.SelectionPredicate) error {
 	return nil
 }
 
-// namespaceKey and objectKey follow the layout of the generic registry's keys.
+// namespaceKey follows the layout of the generic registry's keys.
 func namespaceKey(r *cacher.Resource, namespace string) (string, error) {
 	if namespace == "" {
 		return r.Prefix, nil
@@ -66,7 +64,8 @@ func namespaceKey(r *cacher.Resource, namespace string) (string, error) {
 	return childKey(r.Prefix, "namespace", namespace)
 }
 
-func objectKey(r *cacher.Resource, namespace, name string) (string, error) {
+// ObjectKey returns the storage key of an object.
+func ObjectKey(r *cacher.Resource, namespace, name string) (string, error) {
 	parent, err := namespaceKey(r, namespace)
 	if err != nil {
 		return "", err

@@ -68,7 +68,8 @@ func (c *Cacher) Install(config *genericapiserver.Config) error {
 		if !c.settings.SharedBytes {
 			return chain(api)
 		}
-		return share.Outermost(chain(share.Filter(api, &unwrapped{resources: c.all}, c.budget.Loans())))
+		quiet := share.QuietWatches{Settle: c.settings.WatchSettle, Quiet: c.settings.WatchQuiet}
+		return share.Outermost(chain(share.Filter(api, &unwrapped{resources: c.all}, c.budget.Loans(), quiet)))
 	}
 	return nil
 }

@@ -19,11 +19,13 @@ import (
 // Watch implements storage.Interface. Bad requests and 429s are returned, so that they get their
 // HTTP status and Retry-After. Any other failure is the watch's one and only event.
 func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions) (watch.Interface, error) {
-	key, err := storage.PrepareKey(s.resourcePrefix, key, opts.Recursive)
-	if err != nil {
+	opening, resumed, err := s.shared.OpenWatch(ctx)
+	if resumed != nil || err != nil {
+		return resumed, err
+	}
+	if key, err = storage.PrepareKey(s.resourcePrefix, key, opts.Recursive); err != nil {
 		return nil, err
 	}
-	share.Unwind(ctx)
 	relay := share.TakeGzip(ctx, opts)
 	if !s.holds(key) {
 		return s.Source.Watch(ctx, key, opts)
@@ -52,11 +54,11 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	}
 	// Stock waits no longer than this for anything, and so neither do the seats.
 	overdue := time.AfterFunc(s.sessions.Settings.FreshnessTimeout, request.OnStarted)
-	w, err := s.watch(ctx, key, opts, request)
+	w, err := s.watch(ctx, opening.Lifetime(), key, opts, request)
 	overdue.Stop()
 	switch {
 	case err == nil:
-		return w, nil
+		return opening.Keep(w), nil
 	case ctx.Err() != nil:
 		return apiwatch.Closed(), nil
 	case apierrors.IsTooManyRequests(err), apierrors.IsBadRequest(err):
@@ -67,7 +69,7 @@ func (s *cached) Watch(ctx context.Context, key string, opts storage.ListOptions
 	}
 }
 
-func (s *cached) watch(ctx context.Context, key string, opts storage.ListOptions, request watchcache.WatchRequest) (w *watchcache.Watcher, err error) {
+func (s *cached) watch(ctx, lifetime context.Context, key string, opts storage.ListOptions, request watchcache.WatchRequest) (w *watchcache.Watcher, err error) {
 	// Without initial events a watch reads nothing, and any state of the cache will do.
 	r := route.Read{Verb: route.Watch, Consistency: route.NotOlderThan}
 	if request.Initial {
@@ -78,15 +80,15 @@ func (s *cached) watch(ctx context.Context, key string, opts storage.ListOptions
 	if opts.Recursive {
 		r.Shape = route.LargeList
 	}
-	// Either way the watch is opened on the client's own context, which outlasts the span of its start.
+	// Either way the watch is opened on its lifetime, which outlasts the span of its start.
 	fromCache := func(startCtx context.Context, session *session.Session) (err error) {
 		err = session.PrepareWatch(startCtx, r, opts.ResourceVersion == "", &request)
-		w, err = session.Watch(ctx, request, err)
+		w, err = session.Watch(lifetime, request, err)
 		return err
 	}
 	fromStore := func(startCtx context.Context, session *session.Session) (err error) {
 		err = session.ScanInitial(startCtx, r, &request)
-		w, err = session.Watch(ctx, request, err)
+		w, err = session.Watch(lifetime, request, err)
 		return err
 	}
 	err = s.answer(ctx, key, r, fromCache, fromStore)

@@ -45,6 +45,8 @@ type Settings struct {
 	EncodedIdle time.Duration
 	// BookmarkInterval is the time between a watcher's periodic bookmarks.
 	BookmarkInterval time.Duration
+	// WatchSettle and WatchQuiet say when an HTTP watch is suspended: see share.QuietWatches.
+	WatchSettle, WatchQuiet time.Duration
 	// Heartbeat is how often the store's revision is read, once for all caches.
 	Heartbeat time.Duration
 	// StoreTimeout is the longest that the store may owe an answer.
@@ -72,6 +74,8 @@ func Default() Settings {
 		BackfillWindow:   5 * time.Minute,
 		EncodedIdle:      30 * time.Second,
 		BookmarkInterval: time.Minute,
+		WatchSettle:      250 * time.Millisecond,
+		WatchQuiet:       10 * time.Second,
 		Heartbeat:        DefaultHeartbeat,
 		StoreTimeout:     DefaultStoreTimeout,
 		FreshnessTimeout: upstream.FreshnessTimeout,

@@ -22,9 +22,8 @@ type exchange struct {
 	// The server writes to one of these. Neither is set for a list that must not be taken.
 	list   *listWriter
 	watch  *watchWriter
-	socket *socket // nil for a watch
-	// unwinder is nil for a list, and may be for a watch.
-	unwinder *upstream.Unwinder
+	socket *socket    // nil for a watch
+	open   *openWatch // nil for a list, and under APIServingWithRoutine
 }
 
 type exchangeKey struct{}
@@ -35,12 +34,12 @@ func exchangeFrom(ctx context.Context) *exchange {
 }
 
 // Filter returns the handler that must be the innermost of the chain, in front of api.
-func Filter(api http.Handler, observer Observer, loans *memory.Loans) http.Handler {
+func Filter(api http.Handler, observer Observer, loans *memory.Loans, quiet QuietWatches) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		info, _ := request.RequestInfoFrom(req.Context())
 		switch {
 		case info != nil && info.IsResourceRequest && info.Verb == "watch":
-			serveWatch(&exchange{api: api, info: info, w: w}, req)
+			serveWatch(&exchange{api: api, info: info, w: w}, req, quiet)
 		case info != nil && info.IsResourceRequest && (info.Verb == "list" || info.Verb == "deletecollection"):
 			s := &socket{ctx: req.Context(), w: w, loan: loans.Open(userOf(req.Context()))}
 			serveList(exchange{api: api, info: info, w: w, socket: s}, req, observer)

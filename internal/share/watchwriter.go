@@ -2,6 +2,7 @@ package share
 
 import (
 	"net/http"
+	"sync/atomic"
 
 	"github.com/crowsnest/crowsnest/internal/encoded"
 	"github.com/crowsnest/crowsnest/internal/upstream"
@@ -10,7 +11,7 @@ import (
 // watchWriter is what the server writes a watch to. It passes everything on, unless it has taken over
 // compression. Then the whole watch is one gzip member, since not every client reads on after the first.
 //
-// It belongs to whichever goroutine the request's is waiting for.
+// It belongs to whichever goroutine the request's is waiting for, which reads only sent meanwhile.
 type watchWriter struct {
 	http.ResponseWriter
 	// relay is set by storage, before anything is written, if the watch is to be compressed.
@@ -19,7 +20,10 @@ type watchWriter struct {
 	member  *encoded.Output
 	discard bool
 	// status and sent are what the client has been given.
-	status, sent int
+	status int
+	sent   atomic.Int64
+	// astray is set while a suspended watch is routed again.
+	astray func()
 }
 
 // An HTTP/2 connection keeps a buffer as large as the largest write that it has had. That is worth it for a long
@@ -31,13 +35,13 @@ type wire watchWriter
 
 func (w *wire) Write(p []byte) (written int, err error) {
 	piece := len(p)
-	if len(p) > 2*shortWrite && w.sent+len(p) < shortWatch {
+	if len(p) > 2*shortWrite && int(w.sent.Load())+len(p) < shortWatch {
 		piece = shortWrite
 	}
 	for n := 0; err == nil && written < len(p); written += n {
 		n, err = w.ResponseWriter.Write(p[written:min(written+piece, len(p))])
 	}
-	w.sent += written
+	w.sent.Add(int64(written))
 	return written, err
 }
 
@@ -45,6 +49,12 @@ func (w *wire) Write(p []byte) (written int, err error) {
 func (w *watchWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w *watchWriter) WriteHeader(status int) {
+	if w.astray != nil {
+		w.astray()
+	}
+	if w.status >= http.StatusOK { // Each new handler of a suspended watch starts with this.
+		return
+	}
 	// A handler of the server's own may have passed on a copy of the request, which still asks for gzip.
 	if w.relay != nil && status == http.StatusOK && w.Header().Get("Content-Encoding") == "" {
 		upstream.AnnounceGzip(w.Header())
@@ -70,6 +80,13 @@ func (w *watchWriter) discarding(f func()) {
 	w.discard = true
 	f()
 	w.discard = false
+}
+
+// rerouting keeps from the client whatever is answered during f, and tells astray of it.
+func (w *watchWriter) rerouting(astray, f func()) {
+	w.astray = astray
+	w.discarding(f)
+	w.astray = nil
 }
 
 // Flush implements http.Flusher.

@@ -55,17 +55,19 @@ func NewUnwinder(ctx context.Context) *Unwinder {
 	return u
 }
 
-// Allow must be called by storage. It does nothing unless nobody between there and the filter would notice, and the
+// Allow must be called by storage. It reports false unless nobody between there and the filter would notice, and the
 // labels of the request's metrics are certain. Those of a deprecated version, which has a warning, are not.
-func (u *Unwinder) Allow(info *request.RequestInfo, response func() http.Header) {
+func (u *Unwinder) Allow(ctx context.Context, info *request.RequestInfo, response func() http.Header) bool {
 	stack := callStack()
 	if !passesOnly(stack, WatchCalls, idleRouters) || info.Subresource != "" || strings.Contains(info.Path, "/"+info.APIVersion+"/watch/") {
-		return
+		return false
 	}
-	if header := response(); header.Get("Warning") == "" && header.Get("Content-Encoding") == "" {
-		u.custom = slices.Contains(stack, customHandler)
-		u.allowed.Store(true)
+	if header := response(); !Resumes(ctx) && (header.Get("Warning") != "" || header.Get("Content-Encoding") != "") {
+		return false
 	}
+	u.custom = slices.Contains(stack, customHandler)
+	u.allowed.Store(true)
+	return true
 }
 
 // Value implements context.Context.
@@ -90,7 +92,8 @@ func (u *Unwinder) Value(key any) any {
 func (u *Unwinder) Route(routers func()) (serve func(), unrecorded bool) {
 	defer u.allowed.Store(false)
 	unrecorded = Withdrawable(routers)
-	return u.task.Func, unrecorded
+	serve, u.task.Func = u.task.Func, nil
+	return serve, unrecorded
 }
 
 // Record does what the router would have done at the end of the watch.

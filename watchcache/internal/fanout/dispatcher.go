@@ -176,6 +176,7 @@ func (d *Dispatcher) dispatch(ev *history.Event, position int64) {
 				d.stall(w, position)
 				continue
 			}
+			w.resume()
 			w.revisionEnd = ev.RevisionEnd(position)
 			if oversized := seen.bytes > w.out.limit; oversized || w.behind {
 				w.position.Store(position)
@@ -216,7 +217,9 @@ func (d *Dispatcher) SendBookmarks(now time.Time) (next time.Time, overdue bool)
 		// Nothing else sends to a watcher that is up to date, for as long as the lock is held.
 		upToDate := w.state == live || w.state == selfFiltering && w.notifier.answeredBy(w)
 		sent := upToDate && d.revision >= w.after && w.out.offer(bookmark.At(d.NewFunc(), max(revision, w.after)), 0)
-		overdue = overdue || !sent
+		if overdue = overdue || !sent; sent {
+			w.resume()
+		}
 		return sent
 	})
 	return d.bookmarks.Next(now), overdue

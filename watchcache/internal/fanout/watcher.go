@@ -108,6 +108,7 @@ type Watcher struct {
 	behind       bool
 	interrupt    context.CancelCauseFunc // of the goroutine, while there is one
 	pin          *snapshot.Pin           // until the initial events are out
+	resumed      chan struct{}           // while it is suspended
 	group        *group
 	indexInGroup int
 }
@@ -269,6 +270,7 @@ func (d *Dispatcher) setState(w *Watcher, next state) {
 	d.count(w.state, -1)
 	d.count(next, 1)
 	w.state = next
+	w.resume()
 	d.setBehind(w, next == starting || next == lagging)
 	if next == live || next == ended {
 		w.interrupt, w.pin = nil, nil

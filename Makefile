@@ -37,6 +37,11 @@ install-test:
 	go mod download
 	go test -tags install -count=1 -timeout 20m ./integration/install
 
+## Run a controller-runtime reconciler on package informer.
+.PHONY: controller-runtime-test
+controller-runtime-test:
+	go -C integration/controllerruntime test -count=1 ./...
+
 ## Build bin/crowsnest-apiserver: upstream's kube-apiserver on Crowsnest. See docs/kube-apiserver.md.
 .PHONY: crowsnest-apiserver
 crowsnest-apiserver:
@@ -64,12 +69,12 @@ kube-test: bin/kube-run bin/kine-0.17.8
 	$(KUBE_TEST) -p 1 -skip '^TestKubernetes$$' ./integration/kube ./integration/upstream
 	CROWSNEST_TEST_KINE="$(CURDIR)/bin/kine-0.17.8" $(KUBE_TEST) -skip '^TestKubeRun$$' ./integration/kube
 
-## Run Kubernetes' own tests of its API server on Crowsnest (about 20 minutes); ONLY=TestName picks some.
+## Run Kubernetes' own tests of its API server on Crowsnest (about 30 minutes); ONLY=TestName picks some.
 .PHONY: upstream-test
 upstream-test: bin/etcd-3.7.5
 	CROWSNEST_TEST_UPSTREAM_ETCD="$(CURDIR)/$<" go test -tags kube -count=1 -timeout 90m -v -run '^TestKubernetes$$/$(ONLY)' ./integration/upstream
 
-## Measure Crowsnest beside the stock cacher (about 35 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (about 50 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench: crowsnest-apiserver
 	go run ./bench $(value BENCH)
@@ -84,11 +89,12 @@ bench-quick: crowsnest-apiserver
 bench-publish:
 	go run ./bench -publish docs/performance.md
 
-## Tidy both modules; with TIDY=-diff, only check that they are tidy.
+## Tidy all modules; with TIDY=-diff, only check that they are tidy.
 .PHONY: tidy
 tidy:
 	go mod tidy $(TIDY)
 	go -C apiserver mod tidy $(TIDY)
+	go -C integration/controllerruntime mod tidy $(TIDY)
 
 ## Run the same tests as `test` under the race detector, one package at a time.
 .PHONY: race
@@ -103,6 +109,7 @@ LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 run
 lint:
 	$(LINT)
 	cd apiserver && $(LINT)
+	cd integration/controllerruntime && $(LINT)
 
 ## Run the robustness test round after round for SOAK; SEED=n starts from a seed that it printed.
 .PHONY: soak

@@ -56,14 +56,46 @@ func Register[Client any, NewFunc ~func(Client, time.Duration) cache.SharedIndex
 	if err := config.check(); err != nil {
 		return err
 	}
-	indexers := cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}
-	maps.Copy(indexers, config.Indexers)
 	err := fmt.Errorf("the factory has an informer of %T already: register it before anything asks for that type", config.Object)
 	factory.InformerFor(config.Object, func(_ Client, resync time.Duration) cache.SharedIndexInformer {
-		config.ResyncPeriod, config.Indexers, err = resync, indexers, nil
-		return newInformer(config)
+		err = nil
+		return newInformer(config.with(resync, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}))
 	})
 	return err
+}
+
+// Constructor returns a function like cache.NewSharedIndexInformer, as controller-runtime's cache.Options.NewInformer
+// takes it. That makes such an informer for the type of each config's Object, and client-go's for any other.
+//
+// The informers get the caller's resync period and indexers. They cannot see its namespaces or selectors: repeat those in configs.
+func Constructor(configs ...Config) (func(cache.ListerWatcher, runtime.Object, time.Duration, cache.Indexers) cache.SharedIndexInformer, error) {
+	for _, config := range configs {
+		if err := config.check(); err != nil {
+			return nil, err
+		}
+	}
+	return func(lw cache.ListerWatcher, obj runtime.Object, resync time.Duration, indexers cache.Indexers) cache.SharedIndexInformer {
+		for _, config := range configs {
+			if sameType(config.Object, obj) {
+				return newInformer(config.with(resync, indexers))
+			}
+		}
+		return cache.NewSharedIndexInformer(lw, obj, resync, indexers)
+	}, nil
+}
+
+// sameType tells unstructured objects apart by their kind.
+func sameType(a, b runtime.Object) bool {
+	_, isUnstructured := a.(runtime.Unstructured)
+	return reflect.TypeOf(a) == reflect.TypeOf(b) && (!isUnstructured || a.GetObjectKind().GroupVersionKind() == b.GetObjectKind().GroupVersionKind())
+}
+
+func (c Config) with(resync time.Duration, indexers cache.Indexers) Config {
+	all := cache.Indexers{}
+	maps.Copy(all, indexers)
+	maps.Copy(all, c.Indexers)
+	c.ResyncPeriod, c.Indexers = resync, all
+	return c
 }
 
 func (c Config) check() error {

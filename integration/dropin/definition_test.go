@@ -13,6 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage"
@@ -21,6 +22,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/cacher"
+	"github.com/crowsnest/crowsnest/cacher/informer"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/settings"
@@ -41,6 +43,10 @@ func (s *crateServer) inform(t *testing.T, version string) (await func(names ...
 	expect.NoError(t, err)
 	crates := schema.GroupVersionResource{Group: crateGroup, Version: version, Resource: "crates"}
 	informer := dynamicinformer.NewFilteredDynamicInformer(client, crates, "a", 0, cache.Indexers{}, nil).Informer()
+	return follow(t, client, crates, informer)
+}
+
+func follow(t *testing.T, client dynamic.Interface, crates schema.GroupVersionResource, informer cache.SharedIndexInformer) (await func(names ...string)) {
 	var running sync.WaitGroup
 	running.Go(func() { informer.RunWithContext(t.Context()) })
 	t.Cleanup(running.Wait)
@@ -55,7 +61,7 @@ func (s *crateServer) inform(t *testing.T, version string) (await func(names ...
 				}
 				got, _, err := informer.GetStore().GetByKey("a/" + name)
 				if diff := cmp.Diff(want, got); err == nil && diff != "" {
-					err = fmt.Errorf("the informer on %s differs from GET (-want +got):\n%s", version, diff)
+					err = fmt.Errorf("the informer on %s differs from GET (-want +got):\n%s", crates.Version, diff)
 				}
 				return err
 			})
@@ -63,11 +69,22 @@ func (s *crateServer) inform(t *testing.T, version string) (await func(names ...
 	}
 }
 
+// informInProcess is inform with package informer. It compares with what another server gives, and so makes no request of its own server.
+func (s *crateServer) informInProcess(t *testing.T, version string, other *crateServer) (await func(names ...string)) {
+	client, err := dynamic.NewForConfigAndClient(other.config, other.client)
+	expect.NoError(t, err)
+	crates := schema.GroupVersionResource{Group: crateGroup, Version: version, Resource: "crates"}
+	ours, err := informer.New(informer.Config{Cacher: s.cache, Resource: crates, Object: &unstructured.Unstructured{}})
+	expect.NoError(t, err)
+	return follow(t, client, crates, ours)
+}
+
 func TestInformersLearnOfANewDefault(t *testing.T) {
 	t.Parallel()
 	s := startCrateServer(t)
 	s.define(t)
-	informers := []func(...string){s.inform(t, "v1"), s.inform(t, "v2")}
+	unused := startCrateServerOn(t, s.proxy, s.webhook)
+	informers := []func(...string){s.inform(t, "v1"), s.inform(t, "v2"), unused.informInProcess(t, "v1", s), unused.informInProcess(t, "v2", s)}
 	awaitAll := func(names ...string) {
 		for _, await := range informers {
 			await(names...)

@@ -23,7 +23,7 @@ var incomparable = regexp.MustCompile(strings.Join([]string{
 	// These differ between two runs of one server: times, gauges, and the scrapes themselves.
 	`_(seconds|time)_sum|_read_wait_|_current_|_storage_size_|_resource_version|subresource="/|_filter_duration_`,
 	// These differ on purpose.
-	`_response_sizes_sum.*verb="WATCH"`, // lacks the initial events, and is before compression
+	`_response_sizes_sum.*verb="WATCH"`, // the two servers compress differently
 	`_list_fetched_objects_`,            // lacks the objects that a selector has passed over
 	`_watch_events_dispatch_duration_`,  // has stages that only stock has
 }, "|"))

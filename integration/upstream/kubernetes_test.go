@@ -20,8 +20,10 @@ const etcdEnv = "CROWSNEST_TEST_UPSTREAM_ETCD"
 
 var kubernetesPackages = []string{
 	"test/integration/apiserver",
+	"test/integration/auth",
 	"test/integration/controlplane",
 	"test/integration/controlplane/transformation",
+	"test/integration/serviceaccount",
 }
 
 // notPassing has the tests that do not pass, with what their output must show. docs/testing.md has the reasons.
@@ -86,18 +88,30 @@ func copyKubernetes(t *testing.T) scratch {
 
 	expect.NoError(t, os.Mkdir(s.path("test/crowsnest"), 0o755))
 	write(t, s.path("test/crowsnest/crowsnest.go"), read(t, "testdata/kubernetes.go"))
-	install := func(file, before, arguments string) {
-		s.insertBefore(file, before, "defer crowsnest.Use("+arguments+")()")
+	expect.NoError(t, os.CopyFS(s.path("test/crowsnest/wiring"), os.DirFS(filepath.Join(server, "wiring"))))
+	// The fixture in the file gets a variable, ours, just before the line that has first.
+	join := func(file, first string) {
+		s.insertBefore(file, first, "ours := crowsnest.New(); defer ours.Report()")
 		s.insertBefore(file, "import (", `import "k8s.io/kubernetes/test/crowsnest"`)
 	}
-	// A test's own wrapper of the getter goes around ours.
-	install("cmd/kube-apiserver/app/testing/testserver.go", "if instanceOptions.RESTOptionsGetterWrapFunc != nil {",
-		"&config.Aggregator.GenericConfig.Config, &config.KubeAPIs.ControlPlane.Generic.RESTOptionsGetter, "+
-			"&config.ApiExtensions.GenericConfig.RESTOptionsGetter, &config.ApiExtensions.ExtraConfig.CRDRESTOptionsGetter")
-	install("pkg/controlplane/apiserver/samples/generic/server/testing/testserver.go", "config.Complete()",
-		"&config.Aggregator.GenericConfig.Config, &config.ControlPlane.Generic.RESTOptionsGetter, "+
-			"&config.APIExtensions.GenericConfig.RESTOptionsGetter, &config.APIExtensions.ExtraConfig.CRDRESTOptionsGetter")
-	install("test/integration/framework/test_server.go", "kubeAPIServerConfig.Complete()", "kubeAPIServerConfig.ControlPlane.Generic")
+	replace := func(file, old, with string) {
+		editLine(t, s.path(file), old, func(line string) string { return strings.Replace(line, old, with, 1) })
+	}
+
+	const whole = "cmd/kube-apiserver/app/testing/testserver.go"
+	join(whole, "app.NewConfig(")
+	replace(whole, "app.NewConfig(", "ours.NewConfig(")
+
+	// This one has no Pods or Nodes.
+	const generic = "pkg/controlplane/apiserver/samples/generic/server/testing/testserver.go"
+	join(generic, "config.Complete()")
+	s.insertBefore(generic, "config.Complete()", "ours.Use(&config.Aggregator.GenericConfig.Config, &config.ControlPlane.Generic.RESTOptionsGetter, "+
+		"&config.APIExtensions.GenericConfig.RESTOptionsGetter, &config.APIExtensions.ExtraConfig.CRDRESTOptionsGetter)")
+
+	const core = "test/integration/framework/test_server.go"
+	join(core, "controlplaneapiserver.BuildGenericConfig(")
+	replace(core, "controlplaneapiserver.BuildGenericConfig(", "crowsnest.BuildGenericConfig(ours,")
+	s.insertBefore(core, "kubeAPIServerConfig.Complete()", "ours.Use(kubeAPIServerConfig.ControlPlane.Generic); _ = controlplaneapiserver.BuildGenericConfig")
 	return s
 }
 

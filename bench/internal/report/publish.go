@@ -17,7 +17,7 @@ const (
 )
 
 // headline has the IDs of the rows that a page shows first, in a table of their own.
-var headline = []string{"kube-rss", "worst-rss", "kube-heap-read", "kube-lists", "kube-watchlists", "kube-changed", "kube-first"}
+var headline = []string{"cluster-memory", "cluster-rss", "cluster-cpu", "cluster-watch", "kube-rss", "worst-rss", "kube-heap-read", "kube-lists", "kube-watchlists", "kube-changed", "kube-first"}
 
 // Publish puts the tables into a Markdown page, and the chart beside it under the same name.
 // The page is for users, so both leave out the targets.

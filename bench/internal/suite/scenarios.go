@@ -96,6 +96,8 @@ var sections = []section{
 			{"cluster-rss", "Running cluster: peak RSS", report.Bytes, target(1.8, 0)},
 			{"cluster-cpu", "Running cluster: CPU per second", report.Seconds, target(1.2, 0)},
 			{"cluster-watch", "Memory of one open watch, with its share of a connection", report.Bytes, target(1.5, 0)},
+		}}, {run: clusterFrames, needsPods: true, contenders: oursOnly, cumulative: true, rows: []row{
+			{"cluster-frames", "Running cluster: the encoded frames of recent events", report.Bytes, nil},
 		}}}},
 		{shapes: typed, resize: inCluster("large", 3), whole: true, costly: caches, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
 			{"cluster-large-memory", "Three times the nodes and Pods: live heap plus stacks", report.Bytes, target(2, 0)},

@@ -2,6 +2,7 @@ package suite
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/cluster"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
+	"github.com/crowsnest/crowsnest/cacher"
 )
 
 // clusterTime outlasts history, and has room for some of the collections that the server starts by itself.
@@ -86,6 +88,15 @@ func runningCluster(t *trial) error {
 		err = errors.Join(err, t.ask("Record", figure, nil))
 	}
 	return err
+}
+
+func clusterFrames(t *trial) error {
+	var status cacher.Status
+	body, err := t.kube.Get(context.Background(), cacher.StatusPath)
+	if err == nil {
+		err = json.Unmarshal(body, &status)
+	}
+	return errors.Join(err, t.record(float64(status.Memory.Frames)))
 }
 
 func (m footprint) figure() Figure {

@@ -5,6 +5,7 @@ go 1.27.3
 require (
 	github.com/crowsnest/crowsnest v0.0.0
 	github.com/spf13/cobra v1.10.2
+	k8s.io/api v0.38.0
 	k8s.io/apimachinery v0.38.0
 	k8s.io/apiserver v0.38.0
 	k8s.io/client-go v0.38.0
@@ -121,7 +122,6 @@ require (
 	gopkg.in/evanphx/json-patch.v4 v4.13.0 // indirect
 	gopkg.in/inf.v0 v0.9.1 // indirect
 	gopkg.in/natefinch/lumberjack.v2 v2.2.1 // indirect
-	k8s.io/api v0.38.0 // indirect
 	k8s.io/apiextensions-api v0.38.0 // indirect
 	k8s.io/apiextensions-apiserver v0.38.0 // indirect
 	k8s.io/cloud-provider v0.38.0 // indirect

@@ -135,7 +135,7 @@ func (t *trial) sizing() sizing {
 	if t.Dataset.Shape == dataset.Unstructured {
 		inUse += 700 * kb
 	} else {
-		inUse += objects * 10 * kb
+		inUse += objects * 12 * kb / 10
 	}
 	goMemLimit := inUse * 3 / 2
 	return sizing{budget: budget, goMemLimit: goMemLimit, container: goMemLimit*11/10 + 110*mb}

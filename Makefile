@@ -51,7 +51,7 @@ crowsnest-apiserver:
 ## Start that server on stock, on Crowsnest and on stock again, over one etcd.
 .PHONY: apiserver-test
 apiserver-test: crowsnest-apiserver
-	go -C apiserver test -count=1 -timeout 20m ./smoke
+	go -C apiserver test -count=1 -timeout 20m ./...
 
 .PHONY: bin/kube-run
 bin/kube-run: crowsnest-apiserver

@@ -30,6 +30,7 @@ type settings struct {
 	kube      *options.ServerRunOptions
 	enabled   bool
 	crowsnest *cacher.Options
+	wiring    wiring.Options
 }
 
 // newCommand stands in for app.NewAPIServerCommand, which gives no access to the server's
@@ -72,6 +73,7 @@ func (s *settings) flags() cliflag.NamedFlagSets {
 
 	ours := sections.FlagSet("crowsnest")
 	ours.BoolVar(&s.enabled, "crowsnest", s.enabled, "Use Crowsnest. If false, the stock watch cache and etcd store serve the same data, and the other flags of this section have no effect.")
+	ours.StringSliceVar(&s.wiring.LoopbackInformers, "crowsnest-loopback-informers", nil, "Those of pods, secrets and nodes of which the server's own informer is to hold a decoded copy, as on stock. Name one if an admission policy selects its parameters from it by label.")
 	s.crowsnest.AddFlags(ours)
 
 	global := sections.FlagSet("global")
@@ -100,5 +102,6 @@ func (s *settings) run(ctx context.Context) error {
 	if !s.enabled {
 		return app.Run(ctx, kube)
 	}
-	return wiring.Run(ctx, kube, s.crowsnest.Option())
+	s.wiring.Cache = s.crowsnest.Option()
+	return wiring.Run(ctx, kube, s.wiring)
 }

@@ -32,13 +32,15 @@ func (u *uncached) GetList(ctx context.Context, key string, opts storage.ListOpt
 
 // Watch implements storage.Interface.
 func (u *uncached) Watch(ctx context.Context, key string, opts storage.ListOptions) (watch.Interface, error) {
+	if err := share.Unwind(ctx); err != nil {
+		return nil, err
+	}
 	client := quota.ClientOf(ctx)
 	if err := u.places.Take(client); err != nil {
 		u.metrics.Refused("watchers")
 		u.refusals.Note(ctx, u.metrics.String(), err)
 		return nil, err
 	}
-	share.Unwind(ctx)
 	share.TakeGzip(ctx, opts)
 	ctx, cancel := context.WithCancel(ctx)
 	context.AfterFunc(ctx, func() { u.places.Return(client) })

@@ -16,8 +16,17 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 )
 
+// Options are Crowsnest's own. The zero value has the defaults.
+type Options struct {
+	// Cache may be nil. cacher.Options.Option makes one from flags.
+	Cache cacher.Option
+	// LoopbackInformers names those of "pods", "secrets" and "nodes" that are left to client-go's informers. That is for
+	// a resource which an admission policy lists for each request, or which the server does not have.
+	LoopbackInformers []string
+}
+
 // Run serves until ctx ends.
-func Run(ctx context.Context, kube options.CompletedOptions, opts ...cacher.Option) (err error) {
+func Run(ctx context.Context, kube options.CompletedOptions, o Options) (err error) {
 	klog.FromContext(ctx).Info("Starting kube-apiserver on Crowsnest", "version", version.Get())
 	// The metrics of the server's own informers carry this name, so it is the same as on stock.
 	if kube.InformerName == nil {
@@ -25,7 +34,7 @@ func Run(ctx context.Context, kube options.CompletedOptions, opts ...cacher.Opti
 			return err
 		}
 	}
-	config, _, err := NewConfig(kube, opts...)
+	config, _, err := NewConfig(kube, o)
 	if err != nil {
 		return fmt.Errorf("configuring the server: %w", err)
 	}
@@ -45,13 +54,13 @@ func Run(ctx context.Context, kube options.CompletedOptions, opts ...cacher.Opti
 }
 
 // NewConfig returns upstream's configuration with all of its storage, and its large informers, on one Cacher.
-func NewConfig(kube options.CompletedOptions, opts ...cacher.Option) (*app.Config, *cacher.Cacher, error) {
-	caches, err := cacher.New(opts...)
+func NewConfig(kube options.CompletedOptions, o Options) (*app.Config, *cacher.Cacher, error) {
+	caches, err := cacher.New(o.Cache)
 	if err != nil {
 		return nil, nil, err
 	}
 	var config *app.Config
-	err = WithInformers(caches, kube.Authentication, func() (err error) {
+	err = WithInformers(caches, kube.CompletedOptions, o, func() (err error) {
 		config, err = app.NewConfig(kube)
 		return err
 	})

@@ -35,6 +35,8 @@ type Config struct {
 	// ResyncPeriod is that of a handler which asks for none. If it is zero, no handler is resynced.
 	ResyncPeriod time.Duration
 	Indexers     cache.Indexers
+	// Name, unless it is nil, publishes the series informer_store_resource_version.
+	Name *cache.InformerName
 }
 
 // New returns an informer that has yet to be run. An error is about the configuration.
@@ -48,13 +50,16 @@ func New(config Config) (cache.SharedIndexInformer, error) {
 // Register has a generated SharedInformerFactory use such an informer for config.Object's type. Call it before
 // anything asks the factory for that type.
 //
-// The informer gets the factory's resync period, transform and shard, and an index by namespace. It cannot see
+// The informer gets the factory's resync period, transform, shard and name, and an index by namespace. It cannot see
 // the factory's namespace or list options: repeat those in config.
 func Register[Client any, NewFunc ~func(Client, time.Duration) cache.SharedIndexInformer](factory interface {
 	InformerFor(runtime.Object, NewFunc) cache.SharedIndexInformer
 }, config Config) error {
 	if err := config.check(); err != nil {
 		return err
+	}
+	if named, ok := factory.(interface{ InformerName() *cache.InformerName }); ok && config.Name == nil {
+		config.Name = named.InformerName()
 	}
 	err := fmt.Errorf("the factory has an informer of %T already: register it before anything asks for that type", config.Object)
 	factory.InformerFor(config.Object, func(_ Client, resync time.Duration) cache.SharedIndexInformer {

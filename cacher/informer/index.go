@@ -2,54 +2,83 @@ package informer
 
 import (
 	"fmt"
+	"maps"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 )
 
-// index has the keys of the objects for which an index function gives each value.
-type index map[string]sets.Set[string]
+// indexValue is one value that the index function of that name gives.
+type indexValue struct{ name, value string }
 
-// indexValues has the values of one object, by the name of the index.
-type indexValues map[string][]string
-
-func valuesOf(indexers cache.Indexers, key string, obj any) (indexValues, error) {
-	all := make(indexValues, len(indexers))
+func valuesOf(indexers cache.Indexers, key string, obj any) (all []indexValue, _ error) {
 	for name, indexer := range indexers {
 		values, err := indexer(obj)
 		if err != nil {
 			return nil, fmt.Errorf("the index %q failed on %s: %w", name, key, err)
 		}
-		all[name] = values
+		for _, value := range values {
+			all = append(all, indexValue{name, value})
+		}
 	}
 	return all, nil
 }
 
-// indexes has them by name.
-type indexes map[string]index
+// bucket has the keys of the objects with one value.
+type bucket struct {
+	indexValue
+	keys sets.Set[string]
+}
 
-func (x indexes) add(key string, all indexValues) {
-	for name, values := range all {
-		if x[name] == nil {
-			x[name] = index{}
+// indexes remembers where each key is, so that taking it out needs no old object.
+type indexes struct {
+	byName map[string]map[string]*bucket
+	byKey  map[string][]*bucket
+}
+
+func newIndexes() indexes {
+	return indexes{byName: map[string]map[string]*bucket{}, byKey: map[string][]*bucket{}}
+}
+
+func (x indexes) keys(name, value string) sets.Set[string] {
+	if b := x.byName[name][value]; b != nil {
+		return b.keys
+	}
+	return nil
+}
+
+func (x indexes) add(key string, values ...indexValue) {
+	for _, v := range values {
+		if x.byName[v.name] == nil {
+			x.byName[v.name] = map[string]*bucket{}
 		}
-		for _, value := range values {
-			if x[name][value] == nil {
-				// The value may point into a packed object, which would then stay for as long as it does.
-				x[name][strings.Clone(value)] = sets.Set[string]{}
-			}
-			x[name][value].Insert(key)
+		b := x.byName[v.name][v.value]
+		if b == nil {
+			// The value may point into a packed object, which would then stay for as long as it does.
+			b = &bucket{indexValue{v.name, strings.Clone(v.value)}, sets.Set[string]{}}
+			x.byName[b.name][b.value] = b
+		}
+		if !b.keys.Has(key) {
+			b.keys.Insert(key)
+			x.byKey[key] = append(x.byKey[key], b)
 		}
 	}
 }
 
-func (x indexes) remove(key string, all indexValues) {
-	for name, values := range all {
-		for _, value := range values {
-			if x[name][value].Delete(key).Len() == 0 {
-				delete(x[name], value)
-			}
+func (x indexes) remove(key string) {
+	for _, b := range x.byKey[key] {
+		if b.keys.Delete(key).Len() == 0 {
+			delete(x.byName[b.name], b.value)
 		}
+	}
+	delete(x.byKey, key)
+}
+
+// adopt takes over indexes with other names.
+func (x indexes) adopt(other indexes) {
+	maps.Copy(x.byName, other.byName)
+	for key, buckets := range other.byKey {
+		x.byKey[key] = append(x.byKey[key], buckets...)
 	}
 }

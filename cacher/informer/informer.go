@@ -52,7 +52,10 @@ func newInformer(config Config) *informer {
 		config: config, listeners: map[*listener]struct{}{},
 		synced: checker{name: fmt.Sprintf("SharedIndexInformer %T", config.Object), done: make(chan struct{})},
 	}
-	i.store = &store{unpacker: &unpacker{config: &i.config}, items: map[string]item{}, indexers: maps.Clone(config.Indexers), indexes: indexes{}}
+	i.store = &store{
+		unpacker: &unpacker{config: &i.config}, items: map[string]item{}, indexers: maps.Clone(config.Indexers), indexes: newIndexes(),
+		version: cache.NewThreadSafeStore(nil, nil, cache.WithThreadSafeStoreMetrics(config.Name.WithResource(config.Resource), nil)),
+	}
 	return i
 }
 

@@ -169,6 +169,26 @@ func TestAChangeThatCannotBeTransformedIsLeftOut(t *testing.T) {
 	expect.Equal(t, "the error is logged", len(testenv.Logged("/pods/ns/a", "fouled anchor")) > 0, true)
 }
 
+func TestATransformThatVariesLeavesNothingInAnIndex(t *testing.T) {
+	f := newFixture(t)
+	f.writer.MustCreate(t, testenv.Pod("ns/a"))
+	i, calls := f.ours(func(c *informer.Config) { c.Indexers = cache.Indexers{"tag": byTag} }), 0
+	expect.NoError(t, i.SetTransform(func(obj any) (any, error) {
+		calls++
+		obj.(pod).Annotations = map[string]string{"tags": fmt.Sprint(calls, calls)}
+		return obj, nil
+	}))
+	run(t, i)
+	f.writer.MustUpdate(t, "ns/a", testenv.Touch)
+	f.writer.MustDelete(t, "ns/a")
+	testenv.Eventually(t, func() error {
+		if values := i.GetIndexer().ListIndexFuncValues("tag"); len(values) > 0 {
+			return fmt.Errorf("the index has the values %q", values)
+		}
+		return nil
+	})
+}
+
 func TestAFactoryUsesItForTheChosenType(t *testing.T) {
 	f := newFixture(t)
 	f.writer.MustCreate(t, testenv.Pod("ns/a"))

@@ -15,21 +15,22 @@ import (
 // that readers need. Here a reader never waits for more than a few map operations, or a copy of references.
 type store struct {
 	unpacker *unpacker
+	// version is an empty store of client-go's, which keeps the resource version and publishes it as a metric.
+	version cache.ThreadSafeStore
 
 	// writing is held for the whole of each change, and lets its holder read the fields below.
 	writing sync.Mutex
 
-	mu              sync.RWMutex // guards the fields below
-	items           map[string]item
-	indexers        cache.Indexers // never changes, but is replaced
-	indexes         indexes
-	resourceVersion string
+	mu       sync.RWMutex // guards the fields below
+	items    map[string]item
+	indexers cache.Indexers // never changes, but is replaced
+	indexes  indexes
 }
 
 var _ cache.Indexer = (*store)(nil)
 
 // valuesOf also shows that the item can be unpacked.
-func (s *store) valuesOf(indexers cache.Indexers, key string, it item) (indexValues, error) {
+func (s *store) valuesOf(indexers cache.Indexers, key string, it item) ([]indexValue, error) {
 	if !it.exists() {
 		return nil, nil
 	}
@@ -41,13 +42,13 @@ func (s *store) valuesOf(indexers cache.Indexers, key string, it item) (indexVal
 }
 
 func (s *store) buildIndexes(indexers cache.Indexers, items map[string]item) (indexes, error) {
-	built := indexes{}
+	built := newIndexes()
 	for key, it := range items {
 		values, err := s.valuesOf(indexers, key, it)
 		if err != nil {
-			return nil, err
+			return built, err
 		}
-		built.add(key, values)
+		built.add(key, values...)
 	}
 	return built, nil
 }
@@ -59,24 +60,15 @@ func (s *store) set(key string, it item, resourceVersion string) (old item, err 
 	if err != nil {
 		return old, err
 	}
-	removed, unknown := s.valuesOf(s.indexers, key, old)
-
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if unknown != nil {
-		// It did not fail when it came. That must not keep it in the store for good.
-		removed = indexValues{}
-		for name, index := range s.indexes {
-			removed[name] = slices.Collect(maps.Keys(index))
-		}
-	}
-	s.indexes.remove(key, removed)
-	s.indexes.add(key, added)
+	s.indexes.remove(key)
+	s.indexes.add(key, added...)
 	if s.items[key] = it; !it.exists() {
 		delete(s.items, key)
 	}
 	if resourceVersion != "" {
-		s.resourceVersion = resourceVersion
+		s.Bookmark(resourceVersion)
 	}
 	return old, nil
 }
@@ -88,7 +80,8 @@ func (s *store) replace(items map[string]item, resourceVersion string) (old map[
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	old, s.items, s.indexes, s.resourceVersion = s.items, items, built, resourceVersion
+	old, s.items, s.indexes = s.items, items, built
+	s.Bookmark(resourceVersion)
 	return old, nil
 }
 
@@ -108,7 +101,7 @@ func (s *store) AddIndexers(indexers cache.Indexers) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.indexers = all
-	maps.Copy(s.indexes, built)
+	s.indexes.adopt(built)
 	return nil
 }
 
@@ -201,9 +194,9 @@ func (s *store) matching(name string, values ...string) (items []item) {
 	defer s.mu.RUnlock()
 	seen := sets.Set[string]{}
 	for i, value := range values {
-		for key := range s.indexes[name][value] {
-			if it, exists := s.items[key]; exists && !seen.Has(key) {
-				items = append(items, it)
+		for key := range s.indexes.keys(name, value) {
+			if !seen.Has(key) {
+				items = append(items, s.items[key])
 			}
 			if i < len(values)-1 {
 				seen.Insert(key)
@@ -219,23 +212,16 @@ func (s *store) IndexKeys(name, value string) ([]string, error) {
 	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return sets.List(s.indexes[name][value]), nil
+	return sets.List(s.indexes.keys(name, value)), nil
 }
 
 func (s *store) ListIndexFuncValues(name string) []string {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return slices.AppendSeq([]string{}, maps.Keys(s.indexes[name]))
+	return slices.AppendSeq([]string{}, maps.Keys(s.indexes.byName[name]))
 }
 
 func (s *store) LastStoreSyncResourceVersion() string {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.resourceVersion
+	return s.version.LastStoreSyncResourceVersion()
 }
-
-func (s *store) Bookmark(resourceVersion string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.resourceVersion = resourceVersion
-}
+func (s *store) Bookmark(resourceVersion string) { s.version.Bookmark(resourceVersion) }

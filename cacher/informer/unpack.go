@@ -31,7 +31,7 @@ func same(a, b item) bool {
 type unpacker struct {
 	config *Config
 
-	// mu guards transform, and keeps its calls apart as client-go does.
+	// mu guards transform, and keeps its calls apart as client-go does. One that interns strings in a map relies on that.
 	mu        sync.Mutex
 	transform cache.TransformFunc
 }

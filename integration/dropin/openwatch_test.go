@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/emicklei/go-restful/v3"
 	"k8s.io/apimachinery/pkg/runtime"
 	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
 	apirequest "k8s.io/apiserver/pkg/endpoints/request"
@@ -234,22 +235,39 @@ func (f *filtered) testDraining() {
 	w.expectEnd(f.t)
 }
 
-func TestASuspendedWatchWhoseRouteIsGoneEndsCleanly(t *testing.T) {
+func TestASuspendedWatchWhoseRouteLeadsElsewhereEndsCleanly(t *testing.T) {
 	if delegated(t) {
 		return
 	}
 	etcd := testenv.StartEtcd(t)
-	s := startPods(t, crowsnest, etcd.Transport(), eagerly).filled(t)
-	w := s.watch(t, get(allPods+"?watch=true"))
-	awaitSuspended(t, crowsnest, 1)
-	container := s.handler.(*genericapiserver.APIServerHandler).GoRestfulContainer
-	for _, service := range container.RegisteredWebServices() {
-		if service.RootPath() == podAPI {
-			expect.NoError(t, container.Remove(service))
-		}
+	routes := func(s *podServer) (*restful.Container, *restful.WebService) {
+		container := s.handler.(*genericapiserver.APIServerHandler).GoRestfulContainer
+		all := container.RegisteredWebServices()
+		return container, all[slices.IndexFunc(all, func(service *restful.WebService) bool { return service.RootPath() == podAPI })]
 	}
-	seedPods(etcd, testenv.ManyPods("a", 1, 0))
-	w.expectEnd(t)
+	s := startPods(t, crowsnest, etcd.Transport(), eagerly).filled(t)
+	container, own := routes(s)
+	for i, other := range []*podServer{
+		nil, startPods(t, stock, etcd.Transport()), startPods(t, crowsnest, etcd.Transport()),
+		startPods(t, crowsnest, etcd.Transport(), func(s *podSetup) { s.etcd.EnableWatchCache = false }),
+	} {
+		namespace := fmt.Sprint("ns", i)
+		w := s.watch(t, get(podsIn(namespace)+"?watch=true"))
+		awaitSuspended(t, crowsnest, 1)
+		expect.NoError(t, container.Remove(own))
+		var theirs *restful.WebService
+		if other != nil {
+			_, theirs = routes(other.filled(t))
+			container.Add(theirs)
+		}
+		seedPods(etcd, testenv.ManyPods(namespace, 1, 0))
+		w.expectEnd(t)
+		s.awaitSum(t, `apiserver_request_total{.*resource="pods".*verb="WATCH"`, float64(i+1))
+		if theirs != nil {
+			expect.NoError(t, container.Remove(theirs))
+		}
+		container.Add(own)
+	}
 }
 
 func TestASuspendedWatchGetsBookmarksAndErrors(t *testing.T) {

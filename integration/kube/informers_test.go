@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -238,6 +239,8 @@ func (g *guarded) expectLoopbackWatches() {
 	for _, resource := range []string{"pods", "secrets", "nodes", "serviceaccounts"} {
 		series := fmt.Sprintf(`apiserver_longrunning_requests{component="apiserver",group="",resource=%q,scope="cluster"`, resource)
 		expect.Equal(g.t, "the server watches its own "+resource+" over HTTP", strings.Contains(metrics, series), g.storage == stock || resource == "serviceaccounts")
+		version := regexp.MustCompile(`informer_store_resource_version\{.*name="kube-apiserver",resource="` + resource + `".*\} [1-9]`)
+		expect.Equal(g.t, "the informer of "+resource+" shows its resource version", version.MatchString(metrics), true)
 	}
 }
 

@@ -58,21 +58,28 @@ func (o *openWatch) serve() {
 // route returns the handler, unless the routers have answered by themselves.
 func (o *openWatch) route(req *http.Request) (handler func(), unrecorded bool) {
 	passOn(<-start(req.Context(), func() {
-		handler, unrecorded = o.unwinder.Route(func() { o.x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(o.x.watch), req) })
+		handler, unrecorded = o.unwinder.Route(req, func() { o.x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(o.x.watch), req) })
 	}))
 	return handler, unrecorded
 }
 
 // unwind lets the routers return before the watch is served. Unless it returns nil, the caller is on their goroutine.
 func unwind(ctx context.Context) *openWatch {
-	if x := exchangeFrom(ctx); x != nil && x.open != nil && x.open.unwinder.Allow(ctx, x.info, x.w.Header) {
+	if x := exchangeFrom(ctx); x != nil && x.open != nil && x.open.unwinder.Allow(x.info, x.w.Header) {
 		return x.open
 	}
 	return nil
 }
 
-// Unwind is for storage whose watches cannot be suspended. It must be called on the goroutine that called storage.
-func Unwind(ctx context.Context) { unwind(ctx) }
+// Unwind is for storage whose watches cannot be suspended. It must be called on the goroutine that called storage,
+// and an error is the answer.
+func Unwind(ctx context.Context) error {
+	if upstream.Resumes(ctx) {
+		return errNotResumable
+	}
+	unwind(ctx)
+	return nil
+}
 
 // start calls f on a new goroutine. When that has ended, the channel has the value that it panicked with, or nil.
 func start(ctx context.Context, f func()) <-chan any {

@@ -42,6 +42,7 @@ type suspension struct {
 	QuietWatches
 	// watcher is nil if the watch cannot be suspended. It lasts until lifetime ends.
 	watcher  Watcher
+	resource *Resource // that it is of
 	lifetime context.Context
 	end      context.CancelFunc
 }
@@ -64,7 +65,7 @@ var errNotResumable = errors.New("a suspended watch has reached storage in anoth
 func (r *Resource) OpenWatch(ctx context.Context) (Opening, watch.Interface, error) {
 	x, o := exchangeFrom(ctx), unwind(ctx)
 	switch resuming := upstream.Resumes(ctx); {
-	case resuming && o == nil:
+	case resuming && (o == nil || o.resource != r):
 		return Opening{}, nil, errNotResumable
 	case resuming:
 		return Opening{}, borrowed{o.watcher}, nil
@@ -72,6 +73,7 @@ func (r *Resource) OpenWatch(ctx context.Context) (Opening, watch.Interface, err
 	case o == nil || r.unstructured || !upstream.HasStatelessEncoder(x.req):
 		return Opening{ctx: ctx}, nil, nil
 	}
+	o.resource = r
 	return Opening{ctx: ctx, open: o}, nil, nil
 }
 

@@ -42,7 +42,9 @@ type Unwinder struct {
 	task routine.Task
 	// allowed is set from when storage has said so until the routers have returned.
 	allowed atomic.Bool
-	custom  bool
+	// resuming is set while the routers run for a watch that is under way, whose answer is in no metric.
+	resuming atomic.Bool
+	custom   bool
 }
 
 // NewUnwinder returns nil if the server unwinds watches itself, under APIServingWithRoutine.
@@ -57,12 +59,12 @@ func NewUnwinder(ctx context.Context) *Unwinder {
 
 // Allow must be called by storage. It reports false unless nobody between there and the filter would notice, and the
 // labels of the request's metrics are certain. Those of a deprecated version, which has a warning, are not.
-func (u *Unwinder) Allow(ctx context.Context, info *request.RequestInfo, response func() http.Header) bool {
+func (u *Unwinder) Allow(info *request.RequestInfo, response func() http.Header) bool {
 	stack := callStack()
 	if !passesOnly(stack, WatchCalls, idleRouters) || info.Subresource != "" || strings.Contains(info.Path, "/"+info.APIVersion+"/watch/") {
 		return false
 	}
-	if header := response(); !Resumes(ctx) && (header.Get("Warning") != "" || header.Get("Content-Encoding") != "") {
+	if header := response(); !u.resuming.Load() && (header.Get("Warning") != "" || header.Get("Content-Encoding") != "") {
 		return false
 	}
 	u.custom = slices.Contains(stack, customHandler)
@@ -80,7 +82,7 @@ func (u *Unwinder) Value(key any) any {
 		}
 	case *request.RequestInfo:
 		// The stack also shows that this is the handler's goroutine, to which the task belongs.
-		if u.allowed.Load() && slices.Contains(callStack(), monitorRequest) && u.task.Func != nil {
+		if resuming := u.resuming.Load(); (resuming || u.allowed.Load()) && slices.Contains(callStack(), monitorRequest) && (resuming || u.task.Func != nil) {
 			Withdraw()
 		}
 	}
@@ -89,7 +91,9 @@ func (u *Unwinder) Value(key any) any {
 
 // Route calls the routers. It returns what serves the watch, unless they have answered by themselves, and whether
 // Record is due after that.
-func (u *Unwinder) Route(routers func()) (serve func(), unrecorded bool) {
+func (u *Unwinder) Route(req *http.Request, routers func()) (serve func(), unrecorded bool) {
+	u.resuming.Store(Resumes(req.Context()))
+	defer u.resuming.Store(false)
 	defer u.allowed.Store(false)
 	unrecorded = Withdrawable(routers)
 	serve, u.task.Func = u.task.Func, nil

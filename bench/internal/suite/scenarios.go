@@ -178,6 +178,9 @@ var sections = []section{
 			{run: kubeLive, rows: []row{
 				{"kube-live", "CPU per live event, 400 watches that began as gzip watch-lists", report.Seconds, target(1.7, 1.7)},
 			}},
+			{run: kubeQuiet, shapes: typed, rows: []row{
+				{"kube-quiet", "CPU per event for such watches, when it is the first after a quiet time", report.Seconds, nil},
+			}},
 		}},
 	}},
 	{"The worst moment of a whole kube-apiserver", []scenario{

@@ -197,18 +197,37 @@ func kubeGets(t *trial) error {
 	return errors.Join(err, t.record(cpu/float64(len(paths))))
 }
 
-// kubeLive watches the namespace of one object, so that the initial events cost little.
-func kubeLive(t *trial) (err error) {
-	writes := t.paced(100, steady/2, 1)
+func kubeLive(t *trial) error {
+	cpu, err := t.cpuPerLiveEvent(t.paced(100, steady/2, 1), 0)
+	return errors.Join(err, t.record(cpu))
+}
+
+// kubeQuiet measures the first event of watches that have had time to be suspended.
+func kubeQuiet(t *trial) error {
+	const rounds = 5
+	var mean float64
+	for range rounds {
+		cpu, err := t.cpuPerLiveEvent(Writes{Indexes: []int{0}}, t.long(time.Second))
+		if err != nil {
+			return err
+		}
+		mean += cpu / rounds
+	}
+	return t.record(mean)
+}
+
+// cpuPerLiveEvent watches the namespace of one object, so that the initial events cost little.
+func (t *trial) cpuPerLiveEvent(writes Writes, quiet time.Duration) (_ float64, err error) {
 	writes.Dataset = t.Dataset
 	request := client.Request{Target: t.lonePath() + watchListQuery, Accept: jsonFormat, Gzip: true, Watch: true}
 	crowd := Followers{Count: t.many(400), Server: t.kubeServer(), Request: request, Events: len(writes.Indexes)}
 	if err := t.ask("Follow", crowd, nil); err != nil {
-		return err
+		return 0, err
 	}
 	defer func() { err = errors.Join(err, t.ask("Leave", None(false), nil)) }()
+	time.Sleep(quiet)
 	c, err := t.measure("", func() error { return t.ask("Deliver", writes, nil) })
-	return errors.Join(err, t.record(c.cpu/float64(crowd.Count*crowd.Events)))
+	return c.cpu / float64(crowd.Count*crowd.Events), err
 }
 
 func kubeHeap(t *trial) error {

@@ -32,7 +32,7 @@ func New() *Server {
 
 // NewConfig takes the place of app.NewConfig.
 func (s *Server) NewConfig(kube options.CompletedOptions) (*app.Config, error) {
-	config, caches, err := wiring.NewConfig(kube)
+	config, caches, err := wiring.NewConfig(kube, wiring.Options{})
 	if err == nil {
 		s.caches = caches
 	}
@@ -43,7 +43,7 @@ func (s *Server) NewConfig(kube options.CompletedOptions) (*app.Config, error) {
 func BuildGenericConfig(s *Server, kube controlplaneoptions.CompletedOptions, schemes []*runtime.Scheme, resources *storage.ResourceConfig,
 	definitions common.GetOpenAPIDefinitions, name *cache.InformerName,
 ) (config *server.Config, factory informers.SharedInformerFactory, storages *storage.DefaultStorageFactory, err error) {
-	err = wiring.WithInformers(s.caches, kube.Authentication, func() (err error) {
+	err = wiring.WithInformers(s.caches, kube, wiring.Options{}, func() (err error) {
 		config, factory, storages, err = controlplane.BuildGenericConfig(kube, schemes, resources, definitions, name)
 		return err
 	})

@@ -113,6 +113,7 @@ func TestSameAsClientGo(t *testing.T) {
 					expect.Equal(t, "the calls", calls(pair[0].take(0)), calls(pair[1].take(0)))
 				}
 				expect.Equal(t, "the store", view(t, ours.GetIndexer()), view(t, theirs.GetIndexer()))
+				expect.Equal(t, "the revision", ours.LastSyncResourceVersion(), theirs.GetStore().LastStoreSyncResourceVersion())
 			}
 			inOrder := func(calls []string) []string { return calls }
 			inAnyOrder := func(calls []string) []string { return slices.Sorted(slices.Values(calls)) }

@@ -42,6 +42,7 @@ func (f *feeder) Replace(_ context.Context, entries map[string]*watchcache.Entry
 	if err != nil {
 		return err
 	}
+	f.revision.Store(revision)
 	first := !i.HasSynced()
 	for _, change := range reflector.Diff(old, items, same) {
 		i.notify(notification{Change: change, initial: first})
@@ -68,6 +69,7 @@ func (f *feeder) Delete(ctx context.Context, key string, revision int64) {
 func (f *feeder) set(ctx context.Context, n notification, revision int64) {
 	f.store.writing.Lock()
 	defer f.store.writing.Unlock()
+	f.revision.Store(revision)
 	var err error
 	if n.Old, err = f.store.set(n.Key, n.New, formatRevision(revision)); err != nil {
 		utilruntime.HandleErrorWithContext(ctx, err, "An informer has left out a change")
@@ -76,4 +78,7 @@ func (f *feeder) set(ctx context.Context, n notification, revision int64) {
 	}
 }
 
-func (f *feeder) Bookmark(revision int64) { f.store.Bookmark(formatRevision(revision)) }
+func (f *feeder) Bookmark(revision int64) {
+	f.store.Bookmark(formatRevision(revision))
+	f.revision.Store(revision)
+}

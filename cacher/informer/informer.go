@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/sharding"
@@ -31,6 +32,8 @@ type informer struct {
 	config Config
 	store  *store
 	synced checker
+	// revision is the last that the reflector has passed on.
+	revision atomic.Int64
 	// handlers waits for the listeners' goroutines.
 	handlers sync.WaitGroup
 
@@ -219,11 +222,17 @@ func (i *informer) IsStopped() bool {
 	return i.stopped
 }
 
+func (i *informer) LastSyncResourceVersion() string {
+	if revision := i.revision.Load(); revision != 0 {
+		return formatRevision(revision)
+	}
+	return ""
+}
+
 func (i *informer) GetStore() cache.Store               { return i.store }
 func (i *informer) GetIndexer() cache.Indexer           { return i.store }
 func (i *informer) HasSynced() bool                     { return cache.IsDone(i.synced) }
 func (i *informer) HasSyncedChecker() cache.DoneChecker { return i.synced }
-func (i *informer) LastSyncResourceVersion() string     { return i.store.LastStoreSyncResourceVersion() }
 func (i *informer) GetController() cache.Controller     { return controller{i} }
 
 // controller cannot be run, like that of client-go's informer.

@@ -47,8 +47,7 @@ func TestItAnswersThroughAnOutageAndARebuild(t *testing.T) {
 	f.etcd.Stop()
 	expect.Equal(t, "the store", view(t, i.GetIndexer()), before)
 	f.cached.Destroy()
-	<-failures
-	<-failures
+	expect.Contains(t, "the errors", fmt.Sprint(<-failures, <-failures), "has no storage")
 	expect.Equal(t, "the store", view(t, i.GetIndexer()), before)
 	var calls cache.ResourceEventHandlerDetailedFuncs
 	told := make(chan string, 10)

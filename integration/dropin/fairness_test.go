@@ -71,9 +71,7 @@ func testSeatsReleased(t *testing.T, s *podServer) {
 			return nil
 		})
 	}
-	if open := s.scrape(t).sum(`apiserver_longrunning_requests{.*resource="pods"`); open != 2*seats {
-		t.Errorf("%v watches are open, want %d", open, 2*seats)
-	}
+	s.awaitSum(t, `apiserver_longrunning_requests{.*resource="pods"`, 2*seats)
 	s.must(t, request{method: http.MethodDelete, path: podPath("a", "first")})
 }
 

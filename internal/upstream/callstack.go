@@ -111,3 +111,14 @@ func callStack() []string {
 	}
 	return names
 }
+
+// nearDepth covers a call that reaches a context's Value through a few others that wrap it.
+const nearDepth = 8
+
+// calledNearBy is much cheaper than callStack, and reports whether the function is among those just before the caller.
+func calledNearBy(function string) bool {
+	var counters [nearDepth]uintptr
+	return slices.ContainsFunc(counters[:runtime.Callers(3, counters[:])], func(next uintptr) bool {
+		return runtime.FuncForPC(next-1).Name() == function
+	})
+}

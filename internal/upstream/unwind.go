@@ -82,7 +82,7 @@ func (u *Unwinder) Value(key any) any {
 		}
 	case *request.RequestInfo:
 		// The stack also shows that this is the handler's goroutine, to which the task belongs.
-		if resuming := u.resuming.Load(); (resuming || u.allowed.Load()) && slices.Contains(callStack(), monitorRequest) && (resuming || u.task.Func != nil) {
+		if resuming := u.resuming.Load(); (resuming || u.allowed.Load()) && calledNearBy(monitorRequest) && (resuming || u.task.Func != nil) {
 			Withdraw()
 		}
 	}

@@ -31,6 +31,9 @@ import (
 // Of several servers that delegate to each other, only the outermost runs its handler chain.
 // Install on that one's config, and pass the others' getters to [Cacher.Wrap].
 func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
+	if err := checkConfig(config); err != nil {
+		return nil, err
+	}
 	c, err := New(opts...)
 	if err == nil {
 		err = c.Install(config)
@@ -41,8 +44,9 @@ func Install(config *genericapiserver.Config, opts ...Option) (*Cacher, error) {
 	return c, nil
 }
 
-// Install is the function [Install] for a Cacher from [New].
-func (c *Cacher) Install(config *genericapiserver.Config) error {
+var errInstalled = errors.New("cacher.Install found the storage on Crowsnest already: call it once, and in place of cacher.Wrap")
+
+func checkConfig(config *genericapiserver.Config) error {
 	switch {
 	case config == nil:
 		return errors.New("cacher.Install was given a nil configuration")
@@ -51,8 +55,19 @@ func (c *Cacher) Install(config *genericapiserver.Config) error {
 	case config.BuildHandlerChainFunc == nil:
 		return errors.New("cacher.Install found no BuildHandlerChainFunc: make the configuration with NewConfig or NewRecommendedConfig")
 	}
-	if _, done := config.RESTOptionsGetter.(*wrapped); done || c.server.clients != nil {
-		return errors.New("cacher.Install found the storage on Crowsnest already: call it once, and in place of cacher.Wrap")
+	if _, done := config.RESTOptionsGetter.(*wrapped); done {
+		return errInstalled
+	}
+	return nil
+}
+
+// Install is the function [Install] for a Cacher from [New].
+func (c *Cacher) Install(config *genericapiserver.Config) error {
+	if err := checkConfig(config); err != nil {
+		return err
+	}
+	if c.server.clients != nil {
+		return errInstalled
 	}
 	c.server.clients = clients.NewTable()
 	config.RESTOptionsGetter = c.Wrap(config.RESTOptionsGetter)

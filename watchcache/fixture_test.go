@@ -30,7 +30,7 @@ const prefix = things.Prefix
 
 // These are the limits of the cache's parts, as the docs state them.
 const (
-	broadBuffer, narrowBuffer = 128, 16
+	broadBuffer, narrowBuffer = 127, 16
 	maxWatchWeight            = 10_000
 	maxRetaining              = 1024
 	maxKept, maxFrames        = 16, 16

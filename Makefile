@@ -74,7 +74,7 @@ kube-test: bin/kube-run bin/kine-0.17.8
 upstream-test: bin/etcd-3.7.5
 	CROWSNEST_TEST_UPSTREAM_ETCD="$(CURDIR)/$<" go test -tags kube -count=1 -timeout 90m -v -run '^TestKubernetes$$/$(ONLY)' ./integration/upstream
 
-## Measure Crowsnest beside the stock cacher (about 50 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (about 55 minutes). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench: crowsnest-apiserver
 	go run ./bench $(value BENCH)

@@ -37,7 +37,7 @@ type Selection struct {
 // Source is the typed view of one resource. It is safe for concurrent use and has nothing to close.
 type Source[T Object] struct {
 	name   schema.GroupResource
-	source reflector.Source
+	source *reflector.Source
 }
 
 // For returns the source of a resource whose registry has been set up. T is the type that the
@@ -46,7 +46,7 @@ func For[T Object](c *cacher.Cacher, resource schema.GroupResource) (*Source[T],
 	if c == nil {
 		return nil, errors.New("subscriber.For was given a nil Cacher: get one from cacher.Install or cacher.Of")
 	}
-	s := &Source[T]{name: resource, source: reflector.Source{Cacher: c, Resource: resource.WithVersion(""), Check: func(r *cacher.Resource) error {
+	s := &Source[T]{name: resource, source: &reflector.Source{Cacher: c, Resource: resource.WithVersion(""), Check: func(r *cacher.Resource) error {
 		if _, ok := r.New().(T); !ok {
 			return fmt.Errorf("resource %q holds objects of type %T, not %s", resource, r.New(), reflect.TypeFor[T]())
 		}

@@ -64,7 +64,7 @@ func (s *Source[T]) subscribe(ctx context.Context, config Config, handler callba
 	ctx, stop := context.WithCancel(klog.NewContext(ctx, logger))
 	sub := &Subscription{stop: stop, ended: ctx.Done(), synced: make(chan struct{}), done: make(chan struct{})}
 	r := &reflector.Reflector{
-		Source: &s.source, Selection: reflector.Selection(config.Selection),
+		Source: s.source, Selection: reflector.Selection(config.Selection),
 		Store: &reporter[T]{handler: handler, guard: newGuard(logger, cmp.Or(config.SlowAfter, defaultSlowAfter)), synced: sub.synced},
 	}
 	go func() {

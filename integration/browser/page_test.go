@@ -101,7 +101,15 @@ func TestLivePage(t *testing.T) {
 		b.await(t, connection, "Live")
 	}
 	step("a restart without changes resumes", func() {
+		// Only a snapshot or a bookmark leaves a position that is not from before the next server's start.
+		b.await(t, "window.old = true", "true")
+		b.do(t, "Page.reload", params{})
+		b.await(t, "window.old", "undefined")
+		b.await(t, panels, "Synced,Synced,Current")
 		restart(func() {})
+		// A reset would come before this event.
+		s.apply(t, v1alpha1.Ships, "tern", `"metadata":{"annotations":{"note":"back"}}`)
+		b.await(t, `document.querySelector('[data-key="default/tern"]').cells[6].textContent`, "note=back")
 		b.await(t, panels, "Synced,Synced,Current")
 		b.await(t, albatross+".marked", "true")
 	})

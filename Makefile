@@ -1,4 +1,6 @@
 export GOTOOLCHAIN = go1.27.3
+# The image needs a static server. With one setting for all, every target shares the compiled packages.
+export CGO_ENABLED = 0
 
 ## Run every test that needs only Go.
 .PHONY: test
@@ -17,7 +19,7 @@ bin/kine-%:
 	mkdir -p $@.build
 	cd $@.build && echo 'module kine' > go.mod && \
 		go get github.com/k3s-io/kine@v$* && \
-		go build -o ../kine-$* github.com/k3s-io/kine
+		CGO_ENABLED=1 go build -o ../kine-$* github.com/k3s-io/kine
 	rm -r $@.build
 
 ## Run the example server on embedded etcd; pass flags as ARGS="--secure-port 9443".
@@ -98,6 +100,7 @@ tidy:
 
 ## Run the same tests as `test` under the race detector, one package at a time.
 .PHONY: race
+race: export CGO_ENABLED = 1
 race:
 	@# -p 1 would also compile on one core.
 	go build -race ./...

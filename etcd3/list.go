@@ -73,10 +73,10 @@ func (s *Store) Select(ctx context.Context, key string, opts storage.ListOptions
 
 	start := *c
 	// On kine a revision is chosen before the first read, and the client is not to blame if that is compacted.
-	choseBadly := func(err error) bool { return revision == 0 && c.Passed == 0 && errors.Is(err, rpctypes.ErrCompacted) }
+	ownRevisionCompacted := func(err error) bool { return revision == 0 && c.Passed == 0 && errors.Is(err, rpctypes.ErrCompacted) }
 	if !opts.Recursive {
 		err = p.fillSingle(ctx, c)
-	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) || choseBadly(err) {
+	} else if err = p.fill(ctx, c); errors.Is(err, conn.ErrInterrupted) || ownRevisionCompacted(err) {
 		start.Paged = true
 		*c, *p = start, page{store: s, predicate: opts.Predicate, items: items}
 		items.Reset()
@@ -97,7 +97,7 @@ func (s *Store) Select(ctx context.Context, key string, opts storage.ListOptions
 		Revision: c.Revision,
 		Prefix:   prefix,
 		LastKey:  p.lastKey,
-		More:     p.passedOver || c.Remaining > 0,
+		More:     p.readPastLimit || c.Remaining > 0,
 		Total:    c.Passed + c.Remaining,
 	}, checkNotOlder(c.Revision, opts.ResourceVersion)
 }
@@ -108,10 +108,10 @@ type page struct {
 	predicate storage.SelectionPredicate
 	items     feed.Selection
 
-	lastKey    string // the last key looked at
-	passedOver bool   // keys were read after the page had filled up
-	evaluated  int
-	failures   readFailures
+	lastKey       string // the last key looked at
+	readPastLimit bool   // keys were read after the page had filled up
+	evaluated     int
+	failures      readFailures
 }
 
 func (p *page) full() bool {
@@ -147,7 +147,7 @@ func (p *page) add(ctx context.Context, kvs []*mvccpb.KeyValue) error {
 	defer func(start time.Time) { request.TrackDecodeLatency(ctx, time.Since(start)) }(time.Now())
 	for _, kv := range kvs {
 		if p.full() {
-			p.passedOver = true
+			p.readPastLimit = true
 			return nil
 		}
 		p.lastKey = string(kv.Key)

@@ -241,7 +241,7 @@ func (w *watcher) translate(ctx context.Context, change *mvccpb.Event) (watch.Ev
 func (w *watcher) matching(ctx context.Context, kv *mvccpb.KeyValue, revision int64) (runtime.Object, error) {
 	var obj runtime.Object
 	var err error
-	if !pause.WhilePassing(ctx, pause.PassingFault, func() bool {
+	if !pause.RetryTransient(ctx, pause.TransientFaultTimeout, func() bool {
 		obj, err = pause.Abandon(ctx, func() (runtime.Object, error) {
 			return w.store.values.load(ctx, string(kv.Key), kv.Value, revision, w.store.newFunc())
 		})

@@ -163,8 +163,8 @@ type Feed struct {
 	outage   error // why there is no watch, or nil
 	loggedAt time.Time
 	// The feed is intact while the consumer has dealt with as many breaks as there were.
-	breaks, mended int64
-	pace           Pace
+	breaks, breaksHandled int64
+	pace                  Pace
 }
 
 // Start starts the fill.
@@ -202,7 +202,7 @@ func (f *Feed) locked(do func()) {
 // with. An error is final: what follows can only be had from a new feed.
 func (f *Feed) Next() (Message, error) {
 	if f.taken.Kind == Resumed {
-		f.locked(func() { f.mended = f.taken.breaks })
+		f.locked(func() { f.breaksHandled = f.taken.breaks })
 	}
 	f.Account.Add(-f.taken.bytes)
 	message, err := f.pop()
@@ -245,7 +245,7 @@ func (f *Feed) Restored() error { return f.Timeline.Err() }
 
 // Intact reports whether the watch is up, and the consumer is past every Resumed message.
 func (f *Feed) Intact() (intact bool) {
-	f.locked(func() { intact = f.breaks == f.mended })
+	f.locked(func() { intact = f.breaks == f.breaksHandled })
 	return intact && f.Restored() == nil
 }
 

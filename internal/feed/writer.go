@@ -33,7 +33,7 @@ func (w Writer) Broke(cause error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.breaks, w.outage, w.pace = w.breaks+1, cause, Pace{}
-	switch logger, first := klog.FromContext(w.ctx), w.breaks == w.mended+1; {
+	switch logger, first := klog.FromContext(w.ctx), w.breaks == w.breaksHandled+1; {
 	case first && w.filled:
 		logger.Info("The stream from "+w.Store+" broke; resuming it", "revision", w.received, "err", cause)
 	case first || time.Since(w.loggedAt) >= w.LogInterval:

@@ -23,7 +23,8 @@ func For(ctx context.Context, d time.Duration) bool {
 }
 
 // Backoff spaces out retries. Each pause is twice the last, from Min up to Max, plus up to half
-// as much again at random so that replicas and resources do not retry in step.
+// as much again at random so that replicas and resources do not retry in step. Unlike
+// wait.Backoff it can be reset.
 type Backoff struct {
 	Min, Max time.Duration
 	last     time.Duration
@@ -38,11 +39,11 @@ func (b *Backoff) Wait(ctx context.Context) bool {
 // Reset makes the next pause the shortest.
 func (b *Backoff) Reset() { b.last = 0 }
 
-// WhilePassing repeats an attempt to decrypt or decode that has failed, until it succeeds or the
-// fault has outlasted patience, and reports which. It makes at least one, unless ctx has ended.
-func WhilePassing(ctx context.Context, patience time.Duration, attempt func() (ok bool)) bool {
+// RetryTransient repeats an attempt to decrypt or decode that has failed, until it succeeds or the
+// fault has outlasted timeout, and reports which. It makes at least one, unless ctx has ended.
+func RetryTransient(ctx context.Context, timeout time.Duration, attempt func() (ok bool)) bool {
 	retry := Backoff{Min: 10 * time.Millisecond, Max: 500 * time.Millisecond}
-	for deadline := time.Now().Add(patience); ctx.Err() == nil; {
+	for deadline := time.Now().Add(timeout); ctx.Err() == nil; {
 		if attempt() {
 			return true
 		}
@@ -53,8 +54,8 @@ func WhilePassing(ctx context.Context, patience time.Duration, attempt func() (o
 	return false
 }
 
-// PassingFault is the patience for a KMS or a webhook while one client waits.
-const PassingFault = 1500 * time.Millisecond
+// TransientFaultTimeout is how long a KMS or a webhook is retried while one client waits.
+const TransientFaultTimeout = 1500 * time.Millisecond
 
 // Abandon returns the result of work, or the cause of ctx if that ends first. It is for a codec,
 // which takes no context and may hang in a conversion webhook. The work then goes on by itself until

@@ -47,12 +47,12 @@ func TestEveryQuietCacheGetsOneTurnARound(t *testing.T) {
 }
 
 func TestWhoCatchesUp(t *testing.T) {
-	members := make([]position, minTurns+4)
+	members := make([]position, minCatchUps+4)
 	for i := range members {
-		members[i] = position{revision: 90, lastTurn: int64(i)}
+		members[i] = position{revision: 90, lastCatchUp: int64(i)}
 	}
-	members[0].revision, members[minTurns+3].revision = 100, 49
-	expect.Equal(t, "turns", turns(members, 100, 50), []int{1, 2, 3, 4, 5, 6, 7, 8, minTurns + 3})
+	members[0].revision, members[minCatchUps+3].revision = 100, 49
+	expect.Equal(t, "turns", dueToCatchUp(members, 100, 50), []int{1, 2, 3, 4, 5, 6, 7, 8, minCatchUps + 3})
 }
 
 func TestOneMembersFailureIsNotTheClusters(t *testing.T) {

@@ -1,7 +1,7 @@
 // Package schedule paces what the caches on one store, such as an etcd cluster, ask of it unprompted.
 //
 // Left to itself each cache would poll, and all would audit at the same moment after an
-// outage. A [Scheduler] reads the revision once for all of them, lets them catch up in turns, runs
+// outage. A [Scheduler] reads the revision once for all of them, lets them catch up a few at a time, runs
 // their periodic audits one by one, and limits the scans that no client has asked for.
 //
 // All work reaches it as functions.
@@ -34,8 +34,8 @@ type Member struct {
 	AuditInterval time.Duration
 
 	// Each of these belongs to one of the scheduler's two goroutines.
-	lastTurn int64 // the number of the beat at which the member was last told to catch up
-	auditAt  time.Time
+	lastCatchUp int64 // the number of the beat at which the member was last told to catch up
+	auditAt     time.Time
 }
 
 // Scheduler serves the members of one store for as long as Run lasts.
@@ -149,10 +149,10 @@ func (s *Scheduler) Scan(ctx context.Context, urgency Urgency, scan func() error
 
 const (
 	// A quiet cache has to follow the store's revision, or its stream could not resume after a
-	// compaction. Each gets a turn at least once in beatsPerRound heartbeats, and a server with
-	// few resources can afford minTurns at each.
+	// compaction. Each catches up at least once in beatsPerRound heartbeats, and a server with
+	// few resources can afford minCatchUps at each.
 	beatsPerRound = 12
-	minTurns      = 8
+	minCatchUps   = 8
 
 	// minBeatTimeout keeps a short heartbeat from taking a busy store for a lost one.
 	minBeatTimeout = 5 * time.Second
@@ -166,7 +166,7 @@ type Beat struct {
 	// Revision is the store's, unless Err says why it could not be read.
 	Revision int64
 	Err      error
-	// CatchUp says that it is the member's turn to ask for progress.
+	// CatchUp says that the member is to ask for progress.
 	CatchUp bool
 }
 
@@ -190,13 +190,13 @@ func (s *Scheduler) beat(ctx context.Context) {
 
 		positions := make([]position, len(members))
 		for i, m := range members {
-			positions[i] = position{revision: m.Revision(), lastTurn: m.lastTurn}
+			positions[i] = position{revision: m.Revision(), lastCatchUp: m.lastCatchUp}
 		}
-		for _, i := range turns(positions, revision, s.compacted()) {
-			members[i].lastTurn = number
+		for _, i := range dueToCatchUp(positions, revision, s.compacted()) {
+			members[i].lastCatchUp = number
 		}
 		for _, m := range members {
-			m.OnBeat(Beat{Revision: revision, Err: err, CatchUp: m.lastTurn == number})
+			m.OnBeat(Beat{Revision: revision, Err: err, CatchUp: m.lastCatchUp == number})
 		}
 	}
 }
@@ -212,20 +212,20 @@ func (s *Scheduler) current(ctx context.Context, members []*Member, number int64
 	return 0, err
 }
 
-// position is what decides whether a member gets a turn.
-type position struct{ revision, lastTurn int64 }
+// position is what decides whether a member is told to catch up.
+type position struct{ revision, lastCatchUp int64 }
 
-// turns returns the indexes of the members that catch up at this beat: of those behind the store, the
+// dueToCatchUp returns the indexes of the members that catch up at this beat: of those behind the store, the
 // ones that have waited longest, and all that compaction has overtaken.
-func turns(members []position, current, compacted int64) []int {
+func dueToCatchUp(members []position, current, compacted int64) []int {
 	var behind []int
 	for i, m := range members {
 		if m.revision < current {
 			behind = append(behind, i)
 		}
 	}
-	slices.SortStableFunc(behind, func(a, b int) int { return cmp.Compare(members[a].lastTurn, members[b].lastTurn) })
-	quota := max(minTurns, (len(members)+beatsPerRound-1)/beatsPerRound)
+	slices.SortStableFunc(behind, func(a, b int) int { return cmp.Compare(members[a].lastCatchUp, members[b].lastCatchUp) })
+	quota := max(minCatchUps, (len(members)+beatsPerRound-1)/beatsPerRound)
 	var chosen []int
 	for place, i := range behind {
 		if place < quota || members[i].revision < compacted {

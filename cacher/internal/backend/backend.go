@@ -163,16 +163,16 @@ func (d *driver) Scan(ctx context.Context, key string, recursive bool, visit fun
 		case err != nil:
 			return 0, err
 		case revision != first:
-			return 0, broken("the pages of one list have the revisions %d and %d", first, revision)
+			return 0, contractError("the pages of one list have the revisions %d and %d", first, revision)
 		case next != "" && next == token:
-			return 0, broken("a list returns the continue token that it was given")
+			return 0, contractError("a list returns the continue token that it was given")
 		}
 		records := make([]feed.Record, 0, meta.LenList(list))
 		// Each item gets memory of its own, so that none keeps its page alive.
 		err = meta.EachListItemWithAlloc(list, func(obj runtime.Object) error {
 			r, err := d.record(obj, false)
 			if err == nil && r.Revision > revision {
-				err = broken("a list at revision %d has %s at revision %d", revision, r.Key, r.Revision)
+				err = contractError("a list at revision %d has %s at revision %d", revision, r.Key, r.Revision)
 			}
 			records = append(records, r)
 			return err
@@ -192,16 +192,16 @@ func (d *driver) record(obj runtime.Object, deleted bool) (r feed.Record, err er
 		obj = cacheable.GetObject()
 	}
 	if reflect.TypeOf(obj) != d.objectType {
-		return r, broken("it sent a %T in place of a %v", obj, d.objectType)
+		return r, contractError("it sent a %T in place of a %v", obj, d.objectType)
 	}
 	if r.Key, err = d.config.KeyFunc(obj); err != nil {
-		return r, broken("one of its objects has no key: %v", err)
+		return r, contractError("one of its objects has no key: %v", err)
 	}
 	if r.Key+"/" == d.config.Prefix {
 		r.Key = d.config.Prefix // It has no name.
 	}
 	if !strings.HasPrefix(r.Key, d.config.Prefix) {
-		return r, broken("the key %q of one of its objects is not under %q", r.Key, d.config.Prefix)
+		return r, contractError("the key %q of one of its objects is not under %q", r.Key, d.config.Prefix)
 	}
 	if r.Deleted = deleted; !deleted {
 		r.Object, r.ObjectSize = obj, compact.Measure(obj)
@@ -213,7 +213,7 @@ func (d *driver) record(obj runtime.Object, deleted bool) (r feed.Record, err er
 func revisionOf(what string, obj runtime.Object) (int64, error) {
 	object, err := meta.Accessor(obj)
 	if err != nil {
-		return 0, broken("%s has no metadata", what)
+		return 0, contractError("%s has no metadata", what)
 	}
 	return parseRevision(what, object.GetResourceVersion())
 }
@@ -221,11 +221,11 @@ func revisionOf(what string, obj runtime.Object) (int64, error) {
 func parseRevision(what, resourceVersion string) (int64, error) {
 	revision, err := strconv.ParseInt(resourceVersion, 10, 64)
 	if err != nil || revision <= 0 || strconv.FormatInt(revision, 10) != resourceVersion {
-		return 0, broken("%s has the resource version %.40q, which is not a positive number", what, resourceVersion)
+		return 0, contractError("%s has the resource version %.40q, which is not a positive number", what, resourceVersion)
 	}
 	return revision, nil
 }
 
-func broken(format string, args ...any) error {
+func contractError(format string, args ...any) error {
 	return fmt.Errorf("the store breaks its contract: "+format, args...)
 }

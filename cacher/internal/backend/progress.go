@@ -13,11 +13,11 @@ import (
 const (
 	// answerTimeout is how long a store has to answer a request for progress, until it has shown that it does.
 	answerTimeout = time.Second
-	// proof is how many answers in a row show that. One bookmark could be a periodic one.
-	proof = 3
+	// requiredAnswers is how many answers in a row show that. One bookmark could be a periodic one.
+	requiredAnswers = 3
 )
 
-var errSilent = errors.New("the store does not answer RequestWatchProgress with a bookmark")
+var errUnanswered = errors.New("the store does not answer RequestWatchProgress with a bookmark")
 
 // progress finds out whether a store reports progress on request. Many return nil from
 // RequestWatchProgress and do nothing, so only bookmarks count. Until one is overdue, a store has the
@@ -26,12 +26,12 @@ type progress struct {
 	// requests calls the store on a goroutine of its own, since that may block until the answer is read.
 	requests *worker.Queue[struct{}]
 
-	mu                 sync.Mutex // guards the fields below
-	answers            int
-	askedAt, owedSince time.Time
-	// refusal is what the last call returned. silent holds until there is proof.
-	refusal error
-	silent  bool
+	mu                       sync.Mutex // guards the fields below
+	answers                  int
+	askedAt, unansweredSince time.Time
+	// refusal is what the last call returned. unanswered holds until there have been requiredAnswers.
+	refusal    error
+	unanswered bool
 }
 
 func newProgress(ctx context.Context, call func(context.Context) error) *progress {
@@ -41,7 +41,7 @@ func newProgress(ctx context.Context, call func(context.Context) error) *progres
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if p.refusal = err; err != nil {
-			p.answers, p.silent = 0, true
+			p.answers, p.unanswered = 0, true
 		}
 		return nil
 	})
@@ -52,12 +52,12 @@ func newProgress(ctx context.Context, call func(context.Context) error) *progres
 func (p *progress) whyNot() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.silent = p.answers < proof && (p.silent || !p.owedSince.IsZero() && time.Since(p.owedSince) > answerTimeout)
+	p.unanswered = p.answers < requiredAnswers && (p.unanswered || !p.unansweredSince.IsZero() && time.Since(p.unansweredSince) > answerTimeout)
 	switch {
 	case p.refusal != nil:
 		return fmt.Errorf("the store refuses RequestWatchProgress: %w", p.refusal)
-	case p.silent:
-		return errSilent
+	case p.unanswered:
+		return errUnanswered
 	}
 	return nil
 }
@@ -70,8 +70,8 @@ func (p *progress) request() {
 
 // ask needs mu.
 func (p *progress) ask() {
-	if p.askedAt = time.Now(); p.owedSince.IsZero() {
-		p.owedSince = p.askedAt
+	if p.askedAt = time.Now(); p.unansweredSince.IsZero() {
+		p.unansweredSince = p.askedAt
 	}
 	p.requests.Add(struct{}{})
 }
@@ -80,7 +80,7 @@ func (p *progress) ask() {
 func (p *progress) probe() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.answers < proof && p.silent && time.Since(p.askedAt) > answerTimeout {
+	if p.answers < requiredAnswers && p.unanswered && time.Since(p.askedAt) > answerTimeout {
 		p.answers = 0
 		p.ask()
 	}
@@ -90,10 +90,10 @@ func (p *progress) probe() {
 func (p *progress) answered() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.answers >= proof || p.refusal != nil || time.Since(p.askedAt) > answerTimeout {
+	if p.answers >= requiredAnswers || p.refusal != nil || time.Since(p.askedAt) > answerTimeout {
 		return
 	}
-	if p.answers, p.owedSince = p.answers+1, (time.Time{}); p.answers < proof {
+	if p.answers, p.unansweredSince = p.answers+1, (time.Time{}); p.answers < requiredAnswers {
 		p.ask()
 	}
 }
@@ -102,5 +102,5 @@ func (p *progress) answered() {
 func (p *progress) forget() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.answers, p.owedSince, p.silent = 0, time.Time{}, false
+	p.answers, p.unansweredSince, p.unanswered = 0, time.Time{}, false
 }

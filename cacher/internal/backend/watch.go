@@ -19,12 +19,12 @@ import (
 const (
 	minResumeDelay = 20 * time.Millisecond
 	maxResumeDelay = 2 * time.Second
-	// A watch that closes within futileWithin has done no good, unless it delivered something.
-	futileWithin = time.Second
+	// A watch that closes within minUsefulWatch has done no good, unless it delivered something.
+	minUsefulWatch = time.Second
 	// linger is how long a store without progress has for the next event of the same revision.
 	linger = 10 * time.Millisecond
-	// maxSilence is how long a store that used to report progress may leave a revision open.
-	maxSilence = 30 * time.Second
+	// progressTimeout is how long a store that used to report progress may leave a revision open.
+	progressTimeout = 30 * time.Second
 )
 
 // endedError is the end of one watch, after which another may go on.
@@ -42,9 +42,9 @@ type follower struct {
 	after     int64
 	held      []feed.Record
 	heldSince time.Time
-	// unsure has the keys of the revision after, if only silence has closed that. A new watch repeats
+	// unconfirmedKeys has the keys of the revision after, if only silence has closed that. A new watch repeats
 	// it, so that a straggler cannot hide behind the end of the last.
-	unsure sets.Set[string]
+	unconfirmedKeys sets.Set[string]
 }
 
 func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
@@ -60,11 +60,11 @@ func (d *driver) Watch(ctx context.Context, after int64, to feed.Writer) error {
 			return fmt.Errorf("%w: %w", feed.ErrCompacted, err)
 		case !ok || ctx.Err() != nil:
 			return err
-		case f.after > from || lasted > d.config.Patience || lasted > futileWithin && ended.error == apiwatch.ErrEnded:
+		case f.after > from || lasted > d.config.Patience || lasted > minUsefulWatch && ended.error == apiwatch.ErrEnded:
 			worked = time.Now()
 			retry.Reset()
 		case time.Since(worked) > d.config.Patience:
-			return broken("its watches end with nothing to show: %v", ended.error)
+			return contractError("its watches end with nothing to show: %v", ended.error)
 		}
 		to.Broke(ended.error)
 		if err := f.awaitStore(ctx, &retry); err != nil {
@@ -95,7 +95,7 @@ func (e endedError) Unwrap() error { return e.error }
 
 func (f *follower) watchOnce(ctx context.Context, resumed bool) error {
 	from := f.after
-	if f.unsure != nil {
+	if f.unconfirmedKeys != nil {
 		from--
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -114,9 +114,9 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) error {
 	f.progress.requests.Add(struct{}{}) // A store that refuses does so now.
 
 	for err == nil {
-		var look <-chan time.Time // Silence matters only while a revision is held.
+		var recheck <-chan time.Time // Silence matters only while a revision is held.
 		if len(f.held) > 0 && len(w.ResultChan()) == 0 {
-			look = time.After(f.requestClose())
+			recheck = time.After(f.requestClose())
 		}
 		select {
 		case event, open := <-w.ResultChan():
@@ -124,7 +124,7 @@ func (f *follower) watchOnce(ctx context.Context, resumed bool) error {
 				return endedError{apiwatch.ErrEnded}
 			}
 			err = f.receive(event)
-		case <-look:
+		case <-recheck:
 			if len(w.ResultChan()) == 0 {
 				err = f.giveUpWaiting()
 			}
@@ -152,11 +152,11 @@ func (f *follower) giveUpWaiting() error {
 		for _, r := range f.held {
 			keys.Insert(r.Key)
 		}
-		defer func() { f.unsure = keys }()
+		defer func() { f.unconfirmedKeys = keys }()
 		return f.flush(0)
-	case waited > maxSilence:
+	case waited > progressTimeout:
 		f.progress.forget()
-		return endedError{fmt.Errorf("the store has reported no progress for %v", maxSilence)}
+		return endedError{fmt.Errorf("the store has reported no progress for %v", progressTimeout)}
 	}
 	return nil
 }
@@ -174,11 +174,11 @@ func (f *follower) receive(event watch.Event) error {
 		return f.flush(revision)
 	case watch.Added, watch.Modified, watch.Deleted:
 	default:
-		return broken("it sent an event of type %.40q", event.Type)
+		return contractError("it sent an event of type %.40q", event.Type)
 	}
 
 	r, err := f.record(event.Object, event.Type == watch.Deleted)
-	if err == nil && r.Revision == f.after && f.unsure.Has(r.Key) {
+	if err == nil && r.Revision == f.after && f.unconfirmedKeys.Has(r.Key) {
 		return nil
 	}
 	if err == nil && len(f.held) > 0 && r.Revision != f.held[0].Revision {
@@ -202,6 +202,6 @@ func (f *follower) flush(upTo int64) error {
 	if len(records) > 0 {
 		upTo = max(upTo, records[0].Revision)
 	}
-	f.after, f.held, f.unsure = upTo, nil, nil
+	f.after, f.held, f.unconfirmedKeys = upTo, nil, nil
 	return f.to.Changes(records, upTo)
 }

@@ -48,7 +48,7 @@ func newBinding(r *cacher.Resource) *Binding {
 func (b *Binding) ReadVersion(ctx context.Context) string {
 	// What keeps reach from an answer will fail the read too, or send it to the store.
 	if !b.caughtUp.Load() {
-		if b.reach(ctx, math.MaxInt64) != nil {
+		if b.catchUp(ctx, math.MaxInt64) != nil {
 			return consistent
 		}
 		b.caughtUp.Store(true)
@@ -56,9 +56,9 @@ func (b *Binding) ReadVersion(ctx context.Context) string {
 	return fromCache
 }
 
-// reach lets the cache catch up with the store. It fails unless the cache gets at least to the revision,
+// catchUp lets the cache catch up with the store. It fails unless the cache gets at least to the revision,
 // or to the store's if that is lower, as after a restore.
-func (b *Binding) reach(ctx context.Context, revision int64) error {
+func (b *Binding) catchUp(ctx context.Context, revision int64) error {
 	current, err := b.revision(ctx, consistent)
 	if err != nil {
 		return err

@@ -128,7 +128,7 @@ func (r *Reflector) open(ctx context.Context, b *Binding) (watch.Interface, erro
 		return nil, err
 	}
 	// Asking for a consistent snapshot instead could get one from etcd, ahead of what reads of the binding show.
-	if err := b.reach(ctx, r.latest); err != nil {
+	if err := b.catchUp(ctx, r.latest); err != nil {
 		return nil, err
 	}
 	opts.Predicate.AllowWatchBookmarks = true

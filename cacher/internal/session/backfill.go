@@ -22,8 +22,8 @@ const (
 	backfillBytes   = 128 << 20
 	// roundShare is the part of the budget that a round may hold as stored values. Three run at once.
 	roundShare = 6
-	// backfillPatience is how long a client waits, for the rounds and for their places among the scans.
-	backfillPatience = backfillTimeout + 5*time.Second
+	// backfillWaitTimeout is how long a client waits, for the rounds and for their places among the scans.
+	backfillWaitTimeout = backfillTimeout + 5*time.Second
 	// The store scans every revision in a round, of all resources, and a round that fails yields nothing.
 	// So rounds start short, and each goes backfillGrowth times as far back as the one before.
 	firstBackfillDepth = 1024
@@ -32,8 +32,8 @@ const (
 
 var errNoRoomForBackfill = errors.New("the memory budget has no room for the values that were read")
 
-// pastSource is what a backfill needs of the store.
-type pastSource struct {
+// historySource is what a backfill needs of the store.
+type historySource struct {
 	archive feed.Archive
 	limit   limitFunc
 	decode  func(context.Context, []feed.Record) ([]*watchcache.Entry, error)
@@ -52,7 +52,7 @@ type backfill struct {
 	ctx        context.Context
 	waiters    *worker.Queue[backfillWaiter]
 	cache      *watchcache.Cache
-	source     pastSource
+	source     historySource
 	metrics    *telemetry.Resource
 	filledAt   int64
 	oldest     int64 // no client may ask for more
@@ -70,7 +70,7 @@ type backfillWaiter struct {
 	done     chan struct{}
 }
 
-func newBackfill(ctx context.Context, cache *watchcache.Cache, source pastSource, limits backfillLimits, metrics *telemetry.Resource) *backfill {
+func newBackfill(ctx context.Context, cache *watchcache.Cache, source historySource, limits backfillLimits, metrics *telemetry.Resource) *backfill {
 	filledAt := cache.Snapshot().Revision()
 	b := &backfill{
 		cache: cache, source: source, metrics: metrics,
@@ -85,9 +85,9 @@ func newBackfill(ctx context.Context, cache *watchcache.Cache, source pastSource
 	return b
 }
 
-// reach returns nil when history reaches the revision or never will, and route.MissBackfilling if that
-// is still open after backfillPatience.
-func (b *backfill) reach(ctx context.Context, revision int64) error {
+// awaitHistory returns nil when history reaches the revision or never will, and route.MissBackfilling if that
+// is still open after backfillWaitTimeout.
+func (b *backfill) awaitHistory(ctx context.Context, revision int64) error {
 	if floor, open := b.cache.HistoryFloor(); revision >= floor || !open || revision < b.oldest || !time.Now().Before(b.closesAt) {
 		return nil
 	}
@@ -96,7 +96,7 @@ func (b *backfill) reach(ctx context.Context, revision int64) error {
 	select {
 	case <-waiter.done:
 		return nil
-	case <-time.After(backfillPatience):
+	case <-time.After(backfillWaitTimeout):
 		return route.MissBackfilling
 	case <-b.ctx.Done():
 		return route.MissInDoubt

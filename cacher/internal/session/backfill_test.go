@@ -36,7 +36,7 @@ func TestHowFarABackfillGoes(t *testing.T) {
 		withRig(t, name, filledAt, nil, func(t *testing.T, r rig) {
 			var rounds []int64
 			ctx, stop := context.WithCancel(r.ctx)
-			b := newBackfill(ctx, r.cache, pastSource{
+			b := newBackfill(ctx, r.cache, historySource{
 				archive: archive{past: func(ctx context.Context, after int64) ([]feed.Record, int64, error) {
 					if rounds = append(rounds, after); ctx.Err() != nil {
 						return nil, 0, ctx.Err()
@@ -54,7 +54,7 @@ func TestHowFarABackfillGoes(t *testing.T) {
 			time.Sleep(c.late)
 			// The second client finds everything settled.
 			for range 2 {
-				if err := b.reach(r.ctx, c.wanted); err != c.want {
+				if err := b.awaitHistory(r.ctx, c.wanted); err != c.want {
 					t.Errorf("got %v, want %v", err, c.want)
 				}
 			}
@@ -78,7 +78,7 @@ func TestABackfillDecodesOnlyWhatTheBudgetHasRoomFor(t *testing.T) {
 			defer r.cache.Incoming().Add(-c.incoming)
 			decoded := false
 			ctx, stop := context.WithCancel(r.ctx)
-			b := newBackfill(ctx, r.cache, pastSource{
+			b := newBackfill(ctx, r.cache, historySource{
 				archive: archive{past: func(_ context.Context, after int64) ([]feed.Record, int64, error) {
 					records := things(1, filledAt)
 					records[0].Value = make([]byte, 1000)
@@ -90,7 +90,7 @@ func TestABackfillDecodesOnlyWhatTheBudgetHasRoomFor(t *testing.T) {
 					return r.entries(records), nil
 				},
 			}, backfillLimits{revisions: filledAt, budget: 1 << 20, window: time.Minute}, r.metrics)
-			expect.NoError(t, b.reach(r.ctx, filledAt-1))
+			expect.NoError(t, b.awaitHistory(r.ctx, filledAt-1))
 			stop()
 			b.waiters.Wait()
 			floor, _ := r.cache.HistoryFloor()

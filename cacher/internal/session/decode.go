@@ -24,11 +24,11 @@ const (
 	slowDecode  = 2 * time.Millisecond
 	slowWorkers = 16
 
-	// probes is how many failed records are tried at a time, which spares a KMS or webhook that is down.
-	probes = 4
-	// lastingFault is how long after the last unreadable value no further failure is waited out, unless
+	// maxRetriedAtOnce is how many failed records are tried at a time, which spares a KMS or webhook that is down.
+	maxRetriedAtOnce = 4
+	// giveUpCooldown is how long after the last unreadable value no further failure is waited out, unless
 	// a value heals. Otherwise a long outage, or one client's writes, would hold up all events again and again.
-	lastingFault = 30 * time.Second
+	giveUpCooldown = 30 * time.Second
 	// hangingAfter is how long no decode may return before the decoder says that it is stuck.
 	hangingAfter = 500 * time.Millisecond
 )
@@ -38,9 +38,9 @@ type decoder struct {
 	// decode may call a KMS or a conversion webhook.
 	decode func(context.Context, feed.Record) (runtime.Object, error)
 	cache  *watchcache.Cache
-	// patience is how long a failure is retried.
-	patience time.Duration
-	// holdsUpNoEvents exempts the decoder from lastingFault.
+	// retryFor is how long a failure is retried.
+	retryFor time.Duration
+	// holdsUpNoEvents exempts the decoder from giveUpCooldown.
 	holdsUpNoEvents bool
 
 	mu sync.Mutex // guards the fields below
@@ -73,8 +73,8 @@ func (d *decoder) stuck() error {
 	return nil
 }
 
-// renewPatience is for when a fault has passed, so that the next is waited out again.
-func (d *decoder) renewPatience() { d.locked(func() { d.gaveUpAt = time.Time{} }) }
+// endCooldown is for when a fault has passed, so that the next is waited out again.
+func (d *decoder) endCooldown() { d.locked(func() { d.gaveUpAt = time.Time{} }) }
 
 // entries returns an entry for each record, and nil for a deletion. A failure is retried, and
 // in the end gives an unreadable entry. So the only error is the end of ctx, and no entries come with it.
@@ -89,14 +89,14 @@ func (d *decoder) entries(ctx context.Context, records []feed.Record) ([]*watchc
 	if err != nil || len(failed) == 0 {
 		return entries, err
 	}
-	patience := d.patience
+	retryFor := d.retryFor
 	d.locked(func() {
-		if d.retrying = entries[failed[0]]; time.Since(d.gaveUpAt) < lastingFault {
-			patience = 0
+		if d.retrying = entries[failed[0]]; time.Since(d.gaveUpAt) < giveUpCooldown {
+			retryFor = 0
 		}
 	})
 	defer d.locked(func() { d.retrying = nil })
-	passed := pause.WhilePassing(ctx, patience, func() bool {
+	passed := pause.RetryTransient(ctx, retryFor, func() bool {
 		failed = d.retry(ctx, records, entries, failed)
 		return len(failed) == 0
 	})
@@ -130,7 +130,7 @@ func (d *decoder) retry(ctx context.Context, records []feed.Record, entries []*w
 		}
 		return still
 	}
-	n := min(probes, len(failed))
+	n := min(maxRetriedAtOnce, len(failed))
 	still, others := try(failed[:n]), failed[n:]
 	if len(still) < n {
 		others = try(others)

@@ -22,7 +22,7 @@ import (
 // faultyDecoder fails the records for which fails is true, and counts all calls.
 func faultyDecoder(r rig, fails func(feed.Record) bool) (*decoder, *atomic.Int64) {
 	var calls atomic.Int64
-	return &decoder{cache: r.cache, patience: settings.Default().DecodePatience, decode: func(ctx context.Context, record feed.Record) (runtime.Object, error) {
+	return &decoder{cache: r.cache, retryFor: settings.Default().DecodePatience, decode: func(ctx context.Context, record feed.Record) (runtime.Object, error) {
 		if calls.Add(1); fails(record) {
 			return nil, errFault
 		}
@@ -39,7 +39,7 @@ func TestDecodingWaitsOutAPassingFault(t *testing.T) {
 	}{
 		"a moment":               {outage: time.Millisecond},
 		"as long as stock bears": {outage: 30 * time.Second},
-		"behind some garbage":    {outage: time.Millisecond, garbage: 2 * probes, unreadable: 2 * probes},
+		"behind some garbage":    {outage: time.Millisecond, garbage: 2 * maxRetriedAtOnce, unreadable: 2 * maxRetriedAtOnce},
 		"longer than patience":   {outage: time.Minute, unreadable: len(records)},
 	} {
 		withRig(t, name, 1, nil, func(t *testing.T, r rig) {
@@ -53,7 +53,7 @@ func TestDecodingWaitsOutAPassingFault(t *testing.T) {
 				expect.Equal(t, "key", e.Key(), records[i].Key)
 			}
 			expect.Equal(t, "unreadable entries", len(slices.DeleteFunc(entries, (*watchcache.Entry).Readable)), c.unreadable)
-			expect.AtMost(t, "calls", calls.Load(), int64(2*len(records)+70*probes))
+			expect.AtMost(t, "calls", calls.Load(), int64(2*len(records)+70*maxRetriedAtOnce))
 		})
 	}
 }
@@ -70,16 +70,16 @@ func TestUndecodableWritesDelayOthersOnlyOnce(t *testing.T) {
 			records = records[1:]
 			return time.Since(started)
 		}
-		expect.AtMost(t, "patience", d.patience, waited())
+		expect.AtMost(t, "patience", d.retryFor, waited())
 		for range 10 {
-			time.Sleep(lastingFault / 2)
+			time.Sleep(giveUpCooldown / 2)
 			expect.Equal(t, "a wait in the same outage", waited(), 0)
 		}
-		time.Sleep(lastingFault)
-		expect.AtMost(t, "patience, later", d.patience, waited())
+		time.Sleep(giveUpCooldown)
+		expect.AtMost(t, "patience, later", d.retryFor, waited())
 
-		newHealer(r.ctx, r.cache, &decoder{cache: r.cache, decode: decodeThing}, d.renewPatience).round("")
-		expect.AtMost(t, "patience, once all has healed", d.patience, waited())
+		newHealer(r.ctx, r.cache, &decoder{cache: r.cache, decode: decodeThing}, d.endCooldown).round("")
+		expect.AtMost(t, "patience, once all has healed", d.retryFor, waited())
 	})
 }
 
@@ -91,7 +91,7 @@ func TestOneClientsUndecodableValueCostsTheNextNoPatience(t *testing.T) {
 			started := time.Now()
 			_, err := d.entries(r.ctx, things(1, 2))
 			expect.NoError(t, err)
-			expect.AtMost(t, "patience", d.patience, time.Since(started))
+			expect.AtMost(t, "patience", d.retryFor, time.Since(started))
 		}
 	})
 }
@@ -108,7 +108,7 @@ func TestUndecodableWritesThatAreDeletedAgainDelayOthersOnlyOnce(t *testing.T) {
 			expect.NoError(t, err)
 			expect.NoError(t, r.cache.Apply(changesOf(records, entries), records[1].Revision))
 		}
-		expect.AtMost(t, "the delay", time.Since(started), d.patience+time.Second)
+		expect.AtMost(t, "the delay", time.Since(started), d.retryFor+time.Second)
 	})
 }
 
@@ -134,7 +134,7 @@ func (r rig) healerOf(d *decoder, records []feed.Record) (*healer, []*watchcache
 	entries, err := d.once(r.ctx, records)
 	expect.NoError(r.t, err)
 	expect.NoError(r.t, r.cache.Apply(changesOf(records, entries), records[len(records)-1].Revision))
-	h := newHealer(r.ctx, r.cache, d, d.renewPatience)
+	h := newHealer(r.ctx, r.cache, d, d.endCooldown)
 	r.t.Cleanup(h.wait)
 	return h, entries
 }
@@ -149,13 +149,13 @@ func TestRequestsShareTheirRetries(t *testing.T) {
 		calls.Store(0)
 		var requests sync.WaitGroup
 		for range 1000 {
-			requests.Go(func() { expect.Equal(t, "tried", h.retry(r.ctx, entries[0], time.Now().Add(retryPatience)), true) })
+			requests.Go(func() { expect.Equal(t, "tried", h.retry(r.ctx, entries[0], time.Now().Add(retryTimeout)), true) })
 			time.Sleep(time.Millisecond)
 		}
 		requests.Wait()
 		expect.AtMost(t, "calls for a second of requests", calls.Load(), int64(time.Second/retrySpacing)+1)
 		mended.Store(true)
-		h.retry(r.ctx, entries[0], time.Now().Add(retryPatience))
+		h.retry(r.ctx, entries[0], time.Now().Add(retryTimeout))
 		expect.Equal(t, "unreadable after the next", r.cache.Stats().Unreadable, 0)
 	})
 }
@@ -166,7 +166,7 @@ func TestHealingGetsPastValuesThatStayBroken(t *testing.T) {
 		var mended atomic.Bool
 		d, _ := faultyDecoder(r, func(record feed.Record) bool { return !mended.Load() || record.Key < records[healStep].Key })
 		h, entries := r.healerOf(d, records)
-		h.notice(entries)
+		h.startIfUnreadable(entries)
 		time.Sleep(time.Minute)
 		expect.Equal(t, "unreadable in the outage", r.cache.Stats().Unreadable, len(records))
 		mended.Store(true)

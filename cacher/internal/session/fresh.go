@@ -19,11 +19,11 @@ import (
 )
 
 const (
-	// stalledPatience replaces the freshness timeout once that has been paid in vain.
-	stalledPatience = 20 * time.Millisecond
-	// catchUpTimeouts is how many freshness timeouts a large read waits for a cache that is on its way. A
+	// stalledTimeout replaces the freshness timeout once that has been paid in vain.
+	stalledTimeout = 20 * time.Millisecond
+	// largeReadTimeouts is how many freshness timeouts a large read waits for a cache that is on its way. A
 	// scan of the store in its place would only take the cores from it.
-	catchUpTimeouts = 5
+	largeReadTimeouts = 5
 )
 
 // progressSource is what freshness needs of a feed.Feed.
@@ -38,8 +38,8 @@ type progressSource interface {
 // freshness keeps a cache up with the store's revision, and knows when it is not.
 //
 // A cache learns of other resources' revisions only by asking for progress. It asks for a read that
-// needs to be current, for a bookmark that is nearly due, and when the scheduler gives it a turn.
-// If a read or a turn goes unanswered for too long, the cache is stalled, and reads stop waiting.
+// needs to be current, for a bookmark that is nearly due, and when the scheduler tells it to catch up.
+// If a read or the scheduler goes unanswered for too long, the cache is stalled, and reads stop waiting.
 type freshness struct {
 	ctx     context.Context // ends with the cache
 	feed    progressSource
@@ -48,8 +48,8 @@ type freshness struct {
 	store   string // its name
 	// stuck returns what the feed's decoder is waiting for, or nil.
 	stuck func() error
-	// readTimeout is how long a read waits, and turnTimeout how long a turn may go unanswered.
-	readTimeout, turnTimeout time.Duration
+	// readTimeout is how long a read waits, and progressTimeout how long the scheduler's request may go unanswered.
+	readTimeout, progressTimeout time.Duration
 
 	// stalled lasts until the cache has applied progress, or a heartbeat has found it current.
 	stalled  atomic.Bool
@@ -73,7 +73,7 @@ func (f *freshness) snapshot(ctx context.Context, r route.Read) (_ *watchcache.S
 			return nil, err
 		}
 	}
-	snapshot, err := f.reach(ctx, r)
+	snapshot, err := f.awaitRevision(ctx, r)
 	if err != route.MissLagging {
 		return snapshot, err
 	}
@@ -104,9 +104,9 @@ func (f *freshness) current(ctx context.Context) (int64, error) {
 	return revision, err
 }
 
-// reach waits for a snapshot of at least the read's revision. A linearizable one also waits out a
+// awaitRevision waits for a snapshot of at least the read's revision. A linearizable one also waits out a
 // broken stream, behind which the store may have been restored.
-func (f *freshness) reach(ctx context.Context, r route.Read) (*watchcache.Snapshot, error) {
+func (f *freshness) awaitRevision(ctx context.Context, r route.Read) (*watchcache.Snapshot, error) {
 	revision, confirmed := r.Revision, r.Consistency == route.Linearizable
 	enough := func() (*watchcache.Snapshot, bool) {
 		snapshot := f.cache.Snapshot()
@@ -116,23 +116,23 @@ func (f *freshness) reach(ctx context.Context, r route.Read) (*watchcache.Snapsh
 	if ok {
 		return first, nil
 	}
-	from, started, patience := first.Revision(), time.Now(), f.readTimeout
-	longest := catchUpTimeouts * f.readTimeout
+	from, started, timeout := first.Revision(), time.Now(), f.readTimeout
+	longest := largeReadTimeouts * f.readTimeout
 	if deadline, ok := ctx.Deadline(); ok {
 		longest = min(longest, time.Until(deadline)/3) // The rest is for the store.
 	}
-	// onItsWay says that the store has the revision, and that at its pace so far the cache would arrive in time.
-	onItsWay := func(at int64) bool {
+	// arrivesInTime says that the store has the revision, and that at its pace so far the cache would arrive in time.
+	arrivesInTime := func(at int64) bool {
 		return r.Shape == route.LargeList && (confirmed || revision <= f.feed.Received()) && from < at && at < revision &&
 			float64(time.Since(started))*float64(revision-from)/float64(at-from) < float64(longest)
 	}
 	if f.stalled.Load() {
-		patience = min(patience, stalledPatience)
+		timeout = min(timeout, stalledTimeout)
 	}
 	defer func() {
 		stock.WatchCacheReadWait.WithLabelValues(f.metrics.Group, f.metrics.Resource).Observe(time.Since(started).Seconds())
 	}()
-	retry := time.NewTimer(min(patience, f.feed.RequestProgress(revision)))
+	retry := time.NewTimer(min(timeout, f.feed.RequestProgress(revision)))
 	defer retry.Stop()
 	for {
 		snapshot, ok := enough()
@@ -143,7 +143,7 @@ func (f *freshness) reach(ctx context.Context, r route.Read) (*watchcache.Snapsh
 			return nil, route.MissInDoubt
 		case snapshot.Revision() < revision && f.feed.WhyNoProgress() != nil:
 			return nil, route.MissNoProgress
-		case time.Since(started) >= patience && !onItsWay(snapshot.Revision()):
+		case time.Since(started) >= timeout && !arrivesInTime(snapshot.Revision()):
 			return nil, route.MissLagging
 		}
 		select {
@@ -163,8 +163,8 @@ func (f *freshness) prepareBookmarks() {
 	}
 }
 
-// onBeat takes the cache's turns, and repeats the request at each beat until it is met or overdue.
-// What the feed has received already is owed in the same way, with or without a turn.
+// onBeat asks for progress when told to catch up, and repeats the request at each beat until it is met or overdue.
+// What the feed has received already is owed in the same way, whether or not it was told.
 func (f *freshness) onBeat(beat schedule.Beat) {
 	f.lastBeat.Store(&beat)
 	if beat.Err != nil {
@@ -184,7 +184,7 @@ func (f *freshness) onBeat(beat schedule.Beat) {
 		}
 	case at > f.goal.from:
 		f.goal.from, f.goal.since = at, now
-	case now.Sub(f.goal.since) >= f.turnTimeout:
+	case now.Sub(f.goal.since) >= f.progressTimeout:
 		if f.stall(); !beat.CatchUp {
 			return
 		}

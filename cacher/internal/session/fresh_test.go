@@ -51,7 +51,7 @@ const (
 
 func freshnessOf(r rig, feed *scriptedFeed) *freshness {
 	feed.rig = r
-	return &freshness{ctx: r.ctx, feed: feed, cache: r.cache, metrics: r.metrics, readTimeout: 3 * time.Second, turnTimeout: time.Minute, stuck: func() error { return nil }}
+	return &freshness{ctx: r.ctx, feed: feed, cache: r.cache, metrics: r.metrics, readTimeout: 3 * time.Second, progressTimeout: time.Minute, stuck: func() error { return nil }}
 }
 
 func TestWhatAReadWaitsFor(t *testing.T) {
@@ -87,7 +87,7 @@ func TestWhatAReadWaitsFor(t *testing.T) {
 			if f.stalled.Load() {
 				started := time.Now()
 				_, _ = f.snapshot(r.ctx, c.read)
-				expect.AtMost(t, "the next read's wait", time.Since(started), 2*stalledPatience+maxProgressRetry)
+				expect.AtMost(t, "the next read's wait", time.Since(started), 2*stalledTimeout+maxProgressRetry)
 			}
 		})
 	}

@@ -18,39 +18,39 @@ const futureSpacing = 250 * time.Millisecond
 // client has outlived a restore, and would otherwise skip changes in silence. One read of the
 // revision decides all that are due, and most need none because the cache gets there first.
 type futureWatches struct {
-	ctx      context.Context
-	watches  *worker.Queue[futureWatch]
-	patience time.Duration
-	cached   func() int64
-	current  func(context.Context) (int64, error)
+	ctx     context.Context
+	watches *worker.Queue[futureWatch]
+	timeout time.Duration
+	cached  func() int64
+	current func(context.Context) (int64, error)
 }
 
-// failer is what is needed of a watchcache.Watcher.
-type failer interface {
+// failableWatch is what is needed of a watchcache.Watcher.
+type failableWatch interface {
 	Done() <-chan struct{}
 	Fail(error)
 }
 
 type futureWatch struct {
-	failer
+	failableWatch
 	revision int64
 	due      time.Time
 }
 
-func newFutureWatches(ctx context.Context, patience time.Duration, cached func() int64, current func(context.Context) (int64, error)) *futureWatches {
-	f := &futureWatches{patience: patience, cached: cached, current: current}
+func newFutureWatches(ctx context.Context, timeout time.Duration, cached func() int64, current func(context.Context) (int64, error)) *futureWatches {
+	f := &futureWatches{timeout: timeout, cached: cached, current: current}
 	f.ctx, f.watches = ctx, worker.NewQueue(ctx, f.decide)
 	return f
 }
 
-func (f *futureWatches) check(w failer, revision int64) {
+func (f *futureWatches) check(w failableWatch, revision int64) {
 	if revision > f.cached() {
-		f.watches.Add(futureWatch{failer: w, revision: revision, due: time.Now().Add(f.patience)})
+		f.watches.Add(futureWatch{failableWatch: w, revision: revision, due: time.Now().Add(f.timeout)})
 	}
 }
 
 func (f *futureWatches) decide(watches []futureWatch) []futureWatch {
-	pause.For(f.ctx, max(time.Until(watches[0].due), min(futureSpacing, f.patience)))
+	pause.For(f.ctx, max(time.Until(watches[0].due), min(futureSpacing, f.timeout)))
 	cached, now := f.cached(), time.Now()
 	watches = slices.DeleteFunc(watches, func(w futureWatch) bool {
 		select {

@@ -19,10 +19,10 @@ const (
 	maxHealDelay = 10 * time.Second
 	// healStep is how many failures end a round, which spares a KMS or webhook that is down.
 	healStep = 32
-	// retrySpacing is the least time between two attempts that requests cause, and retryPatience how
+	// retrySpacing is the least time between two attempts that requests cause, and retryTimeout how
 	// long a request waits for its own.
-	retrySpacing  = 250 * time.Millisecond
-	retryPatience = time.Second
+	retrySpacing = 250 * time.Millisecond
+	retryTimeout = time.Second
 )
 
 // healer decodes unreadable values again until they succeed, change or go away. It works through
@@ -59,7 +59,7 @@ func (h *healer) wait() {
 
 // retry reports whether the entry has been tried since the call, and before the deadline.
 func (h *healer) retry(ctx context.Context, e *watchcache.Entry, deadline time.Time) bool {
-	if since := h.retryingSince.Load(); since != nil && time.Since(*since) > retryPatience {
+	if since := h.retryingSince.Load(); since != nil && time.Since(*since) > retryTimeout {
 		return false
 	}
 	request := retryRequest{entry: e, deadline: deadline, tried: make(chan struct{})}
@@ -79,7 +79,7 @@ func (h *healer) serveRetries(requests []retryRequest) []retryRequest {
 	requests = slices.DeleteFunc(requests, func(r retryRequest) bool { return now.After(r.deadline) })
 	var batch []*watchcache.Entry
 	for _, r := range requests {
-		if len(batch) < probes && !slices.Contains(batch, r.entry) {
+		if len(batch) < maxRetriedAtOnce && !slices.Contains(batch, r.entry) {
 			batch = append(batch, r.entry)
 		}
 	}
@@ -99,8 +99,8 @@ func (h *healer) serveRetries(requests []retryRequest) []retryRequest {
 	return requests
 }
 
-// notice starts healing if any of the entries, now applied, is unreadable.
-func (h *healer) notice(entries []*watchcache.Entry) {
+// startIfUnreadable starts healing if any of the entries, now applied, is unreadable.
+func (h *healer) startIfUnreadable(entries []*watchcache.Entry) {
 	if slices.ContainsFunc(entries, func(e *watchcache.Entry) bool { return e != nil && !e.Readable() }) {
 		h.rounds.Add(struct{}{})
 	}
@@ -113,7 +113,7 @@ func (h *healer) heal([]struct{}) []struct{} {
 	}
 	logger := klog.FromContext(h.ctx)
 	_, err := first[0].Unreadable()
-	logger.Error(err, "A stored value is unreadable; requests that cover its key fail until it is mended or deleted",
+	logger.Error(err, "A stored value is unreadable; requests that cover its key fail until it is repaired or deleted",
 		"key", first[0].Key(), "unreadable", h.cache.Snapshot().Size().Unreadable)
 	retry := pause.Backoff{Min: minHealDelay, Max: maxHealDelay}
 	for from := ""; len(unreadable(h.cache, "", 1)) > 0; from = h.round(from) {

@@ -34,7 +34,7 @@ func (s *Session) Snapshot(ctx context.Context, r route.Read) (*watchcache.Snaps
 	return s.fresh.snapshot(ctx, r)
 }
 
-// Recall returns the cache's entry for a record that was read from the store, or nil if it has none that it can vouch for.
+// Recall returns the cache's entry for a record that was read from the store, or nil if it has none that can be trusted.
 func (s *Session) Recall(r feed.Record) *watchcache.Entry {
 	if !s.Intact() {
 		return nil
@@ -45,7 +45,7 @@ func (s *Session) Recall(r feed.Record) *watchcache.Entry {
 // Recheck is for a request that covers unreadable values, and has them tried again. It returns nil
 // if they have healed or have just failed for good, and otherwise a 429.
 func (s *Session) Recheck(ctx context.Context, selector *watchcache.Selector, from string) error {
-	for deadline := time.Now().Add(retryPatience); ; {
+	for deadline := time.Now().Add(retryTimeout); ; {
 		var first *watchcache.Entry
 		for first = range s.Cache.Snapshot().Unreadable(selector, from) {
 			break
@@ -82,19 +82,19 @@ func (s *Session) PrepareWatch(ctx context.Context, r route.Read, fromNow bool, 
 		request.After = s.Revision()
 	// Without progress notifications, a backfill could not tell that it has read everything.
 	case s.HasProgress():
-		err = s.backfill.reach(ctx, request.After)
+		err = s.backfill.awaitHistory(ctx, request.After)
 	}
 	if err == nil {
 		err = s.Recheck(ctx, request.Selector, "")
 	}
 	if digests := apiwatch.DigestsFrom(ctx); err == nil && digests != nil && digests.Revision != 0 {
-		err = s.vouch(ctx, digests.Revision, digests.Expected)
+		err = s.checkDigest(ctx, digests.Revision, digests.Expected)
 	}
 	return err
 }
 
-// vouch returns 410 unless the resource had the digest at the revision, or 429 while the cache cannot tell.
-func (s *Session) vouch(ctx context.Context, revision int64, digest uint64) error {
+// checkDigest returns 410 unless the resource had the digest at the revision, or 429 while the cache cannot tell.
+func (s *Session) checkDigest(ctx context.Context, revision int64, digest uint64) error {
 	_, err := s.fresh.snapshot(ctx, route.Read{Consistency: route.NotOlderThan, Revision: revision, Version: strconv.FormatInt(revision, 10)})
 	switch m, missed := err.(route.Miss); {
 	case m == route.MissNoProgress: // The cache of a quiet resource might never get there.

@@ -185,8 +185,8 @@ func (st *state) serving() *Session {
 // Current returns the session that serves requests, or nil.
 func (r *Runner) Current() *Session { return r.state.Load().serving() }
 
-// Await gives a fill until patience after it became necessary, and then returns 429.
-func (r *Runner) Await(ctx context.Context, patience time.Duration) (*Session, error) {
+// Await gives a fill until timeout after it became necessary, and then returns 429.
+func (r *Runner) Await(ctx context.Context, timeout time.Duration) (*Session, error) {
 	for {
 		st := r.state.Load()
 		if session := st.serving(); session != nil {
@@ -196,15 +196,15 @@ func (r *Runner) Await(ctx context.Context, patience time.Duration) (*Session, e
 		if st.session != nil {
 			cause, waited = st.session.feed.Restored(), 0
 		}
-		if waited >= patience || errors.Is(cause, errDestroyed) {
+		if waited >= timeout || errors.Is(cause, errDestroyed) {
 			r.Cache.Metrics.Refused("not_ready")
 			message := fmt.Sprintf("the cache of %s is not ready: %v", r.Cache.Resource, cause)
 			return nil, apierrors.NewTooManyRequests(message, min(1+int(waited.Seconds())/4, maxRetryAfter))
 		}
 		select {
 		case <-st.superseded:
-		case <-time.After(patience - waited):
-			patience = 0
+		case <-time.After(timeout - waited):
+			timeout = 0
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}

@@ -44,7 +44,7 @@ type Session struct {
 	feed     *feed.Feed
 	filledAt time.Time
 
-	// Other records than the feed's have a decoder of their own, so that they cannot use up its patience.
+	// Other records than the feed's have a decoder of their own, so that they cannot start its giveUpCooldown.
 	decoder, sideDecoder *decoder
 
 	fresh    *freshness
@@ -58,15 +58,15 @@ type Session struct {
 func newSession(ctx context.Context, config Config) *Session {
 	s, tuning, metrics := &Session{config: config}, config.Settings, config.Cache.Metrics
 	s.ctx, s.end = context.WithCancelCause(ctx)
-	s.fresh = &freshness{ctx: s.ctx, metrics: metrics, readTimeout: tuning.FreshnessTimeout, turnTimeout: tuning.StoreTimeout}
+	s.fresh = &freshness{ctx: s.ctx, metrics: metrics, readTimeout: tuning.FreshnessTimeout, progressTimeout: tuning.StoreTimeout}
 	config.Cache.BookmarksDue = s.fresh.prepareBookmarks
 	s.Cache = watchcache.New(config.Cache)
 	s.feed = config.Source.Follow(s.ctx, s.Cache.Incoming())
 
-	s.decoder = &decoder{decode: config.Source.Decode, cache: s.Cache, patience: tuning.DecodePatience}
-	s.sideDecoder = &decoder{decode: config.Source.Decode, cache: s.Cache, patience: min(tuning.DecodePatience, pause.PassingFault), holdsUpNoEvents: true}
+	s.decoder = &decoder{decode: config.Source.Decode, cache: s.Cache, retryFor: tuning.DecodePatience}
+	s.sideDecoder = &decoder{decode: config.Source.Decode, cache: s.Cache, retryFor: min(tuning.DecodePatience, pause.TransientFaultTimeout), holdsUpNoEvents: true}
 	s.fresh.cache, s.fresh.feed, s.fresh.stuck, s.fresh.store = s.Cache, s.feed, s.decoder.stuck, s.feed.Store
-	s.healer = newHealer(s.ctx, s.Cache, s.sideDecoder, s.decoder.renewPatience)
+	s.healer = newHealer(s.ctx, s.Cache, s.sideDecoder, s.decoder.endCooldown)
 	s.futures = newFutureWatches(s.ctx, tuning.FreshnessTimeout, s.Revision, s.feed.Current)
 	if archive := s.feed.Archive(); archive != nil {
 		s.auditor = &auditor{cache: s.Cache, archive: archive, limit: config.Source.Scheduler().Scan, outage: s.feed.Outage, metrics: metrics}
@@ -87,7 +87,7 @@ func (s *Session) fill() error {
 		if message.Kind == feed.Filled {
 			s.Cache.Start(message.Revision)
 			s.filledAt = time.Now()
-			s.healer.notice(unreadable(s.Cache, "", 1))
+			s.healer.startIfUnreadable(unreadable(s.Cache, "", 1))
 			return nil
 		}
 		s.Cache.Load(entries)
@@ -109,7 +109,7 @@ func (s *Session) begin(mayBackfill bool) {
 			limits.revisions = tuning.BackfillRevisions
 		}
 	}
-	source := pastSource{archive: s.feed.Archive(), limit: scheduler.Scan, decode: s.entriesOf}
+	source := historySource{archive: s.feed.Archive(), limit: scheduler.Scan, decode: s.entriesOf}
 	s.backfill = newBackfill(s.ctx, s.Cache, source, limits, s.config.Cache.Metrics)
 	s.leave = scheduler.Join(member)
 }
@@ -138,7 +138,7 @@ func (s *Session) follow() error {
 		if err != nil {
 			return err
 		}
-		s.healer.notice(entries)
+		s.healer.startIfUnreadable(entries)
 	}
 }
 
@@ -158,7 +158,7 @@ func (s *Session) entriesOf(ctx context.Context, records []feed.Record) ([]*watc
 
 // mayYetHeal reports whether values that the fill could not decode have been failing only briefly.
 func (s *Session) mayYetHeal() bool {
-	return time.Since(s.filledAt) < s.decoder.patience && s.Cache.Snapshot().Size().Unreadable > 0
+	return time.Since(s.filledAt) < s.decoder.retryFor && s.Cache.Snapshot().Size().Unreadable > 0
 }
 
 // close ends the watches with the cause, or cleanly if that is nil.

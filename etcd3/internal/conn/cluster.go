@@ -2,7 +2,7 @@
 //
 // A cluster has two clients: one for requests, and one for the streams that would otherwise queue in
 // front of them. Where etcd limits the streams on a connection, each client opens as many connections as
-// it takes (lanes.go). No wait for etcd outlasts the pool's timeout (errors.go). What differs between
+// it takes (streams.go). No wait for etcd outlasts the pool's timeout (errors.go). What differs between
 // releases of etcd and kine is one value, the [Dialect].
 package conn
 

@@ -82,7 +82,7 @@ func (c *compactor) compact(ctx context.Context) {
 
 // compactState is what one attempt leaves for the next.
 type compactState struct {
-	line              *Timeline
+	timeline          *Timeline
 	version, revision int64
 }
 
@@ -91,8 +91,8 @@ func (c *compactor) attempt(ctx context.Context, state *compactState) (err error
 	if _, err := c.cluster.revisions.current(ctx, compactKey); err != nil {
 		return err
 	}
-	if line := c.cluster.revisions.timeline(); line != state.line {
-		*state = compactState{line: line}
+	if timeline := c.cluster.revisions.timeline(); timeline != state.timeline {
+		*state = compactState{timeline: timeline}
 	}
 	defer func() {
 		// Upstream's step panics when the key that it saw last time has vanished.
@@ -128,7 +128,7 @@ func (c *compactor) observe(ctx context.Context) {
 }
 
 func (c *compactor) follow(ctx context.Context) error {
-	line := c.cluster.revisions.timeline()
+	timeline := c.cluster.revisions.timeline()
 	resp, err := c.cluster.Streams.KV.Get(ctx, compactKey)
 	if err != nil {
 		return err
@@ -139,7 +139,7 @@ func (c *compactor) follow(ctx context.Context) error {
 		announced = announcement(kv)
 	}
 	c.announced.Store(announced)
-	w := &Watch{Cluster: c.cluster, Timeline: line, Keys: Range{Start: compactKey}}
+	w := &Watch{Cluster: c.cluster, Timeline: timeline, Keys: Range{Start: compactKey}}
 	return w.Run(ctx, resp.Header.Revision, func(events []*mvccpb.Event, _ int64) error {
 		for _, event := range events {
 			// A server's first attempt announces 0, which undoes nothing.

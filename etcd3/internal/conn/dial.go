@@ -39,8 +39,8 @@ const (
 	keepaliveTimeout = 10 * time.Second
 	// gRPC's own ceiling of two minutes would outlast most etcd restarts.
 	maxReconnectDelay = 2 * time.Second
-	// laneIdle is how long a further connection stays open without streams.
-	laneIdle = time.Minute
+	// extraClientIdle is how long a further connection stays open without streams.
+	extraClientIdle = time.Minute
 
 	// Fixed flow-control windows spare the ping that gRPC otherwise sends on each response to size
 	// them. A stream's window is also the most that it buffers for a reader who has stopped.
@@ -51,11 +51,11 @@ const (
 // Client is a connection to each member, and the further ones that its streams need.
 type Client struct {
 	*kubernetes.Client
-	lanes *lanes
+	streams *streamRouter
 }
 
 func (c Client) close() {
-	c.lanes.close()
+	c.streams.close()
 	_ = c.Close()
 }
 
@@ -65,13 +65,13 @@ func dial(t storagebackend.TransportConfig, timeout time.Duration, limit *stream
 	if err != nil {
 		return Client{}, err
 	}
-	c := Client{lanes: newLanes(limit, func() (*clientv3.Client, error) {
-		return clientv3.New(withOptions(config, grpc.WithIdleTimeout(laneIdle)))
+	c := Client{streams: newStreamRouter(limit, func() (*clientv3.Client, error) {
+		return clientv3.New(withOptions(config, grpc.WithIdleTimeout(extraClientIdle)))
 	})}
-	// A stream passes these and then opens on its lane directly, so it is counted once.
+	// A stream passes these and then opens directly on the connection chosen for it, so it is counted once.
 	c.Client, err = kubernetes.New(withOptions(config,
 		grpc.WithChainUnaryInterceptor(limitCalls(timeout), dialect.recognizeKine, grpcMetrics().UnaryClientInterceptor()),
-		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor(), c.lanes.intercept)))
+		grpc.WithChainStreamInterceptor(grpcMetrics().StreamClientInterceptor(), c.streams.intercept)))
 	if err == nil {
 		if err = awaitConnection(c.ActiveConnection()); err != nil {
 			c.close()
@@ -172,11 +172,11 @@ func awaitConnection(conn *grpc.ClientConn) error {
 // grpcMetrics returns the collector behind the grpc_client_* series. Upstream registers one and
 // keeps it private; the registry hands it over when offered its twin.
 var grpcMetrics = sync.OnceValue(func() *grpcprom.ClientMetrics {
-	twin := grpcprom.NewClientMetrics()
-	if taken, ok := errors.AsType[prometheus.AlreadyRegisteredError](legacyregistry.Registerer().Register(twin)); ok {
+	duplicate := grpcprom.NewClientMetrics()
+	if taken, ok := errors.AsType[prometheus.AlreadyRegisteredError](legacyregistry.Registerer().Register(duplicate)); ok {
 		if registered, ok := taken.ExistingCollector.(*grpcprom.ClientMetrics); ok {
 			return registered
 		}
 	}
-	return twin
+	return duplicate
 })

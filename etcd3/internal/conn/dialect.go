@@ -24,8 +24,8 @@ import (
 
 const (
 	versionTimeout = 5 * time.Second
-	// recheck is how soon etcd is asked again about what changes only by an operator's hand.
-	recheck = 10 * time.Minute
+	// recheckInterval is how soon etcd is asked again about what changes only by an operator's hand.
+	recheckInterval = 10 * time.Minute
 )
 
 var (
@@ -129,12 +129,12 @@ func (s *dialectState) noteConfirmation(ctx context.Context, header *etcdserverp
 		seen = withoutRevision
 	}
 	if before := s.update(func(d *Dialect) { d.confirmation = seen }); seen == withoutRevision && before.confirmation != seen {
-		logDistrust(ctx, errOldKine)
+		logNoProgress(ctx, errOldKine)
 	}
 	return seen
 }
 
-func logDistrust(ctx context.Context, cause error) {
+func logNoProgress(ctx context.Context, cause error) {
 	klog.FromContext(ctx).Info("etcd's progress notifications cannot be trusted, so consistent reads go to etcd and informers list and then watch", "cause", cause)
 }
 
@@ -176,7 +176,7 @@ func (s *dialectState) checkVersions(ctx context.Context, endpoints []string, st
 			logged = ""
 		} else if logged != verdict.Error() {
 			logged = verdict.Error()
-			logDistrust(ctx, verdict)
+			logNoProgress(ctx, verdict)
 		}
 		announce()
 	}
@@ -207,7 +207,7 @@ func pollStatus(ctx context.Context, endpoint string, status statusFunc, answers
 func awaitRetry(ctx context.Context, retry *pause.Backoff, err error) bool {
 	if err == nil || denied(err) {
 		retry.Reset()
-		return pause.For(ctx, recheck)
+		return pause.For(ctx, recheckInterval)
 	}
 	return retry.Wait(ctx)
 }

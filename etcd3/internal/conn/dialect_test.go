@@ -28,7 +28,7 @@ func TestWhichClustersAreTrusted(t *testing.T) {
 
 func TestADeniedCallIsRarelyRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ctx, cancel := context.WithTimeout(t.Context(), recheck+time.Minute)
+		ctx, cancel := context.WithTimeout(t.Context(), recheckInterval+time.Minute)
 		defer cancel()
 		v, calls := newDialectState(), 0
 		v.checkVersions(ctx, []string{"a"}, func(context.Context, string) (*clientv3.StatusResponse, error) {

@@ -16,9 +16,9 @@ import (
 // No wait for etcd outlasts the pool's timeout. A call with one answer gets that as its deadline;
 // a stream, which may rightly go on for longer, gets it for each answer that it is owed.
 
-// silentError reaches a client as 504. It must not be a context's error or carry a gRPC status,
+// timeoutError reaches a client as 504. It must not be a context's error or carry a gRPC status,
 // as etcd's client would take either for leave to repeat a write.
-func silentError(timeout time.Duration) error {
+func timeoutError(timeout time.Duration) error {
 	return apierrors.NewTimeoutError(fmt.Sprintf("etcd did not answer within %v", timeout), 1)
 }
 
@@ -32,7 +32,7 @@ func limitCalls(timeout time.Duration) grpc.UnaryClientInterceptor {
 		defer cancel()
 		err := call(limited, method, request, reply, conn, opts...)
 		if err != nil && ctx.Err() == nil && !time.Now().Before(limit) {
-			return silentError(timeout)
+			return timeoutError(timeout)
 		}
 		return err
 	}
@@ -49,7 +49,7 @@ type watchdog struct {
 func newWatchdog(ctx context.Context, timeout time.Duration) *watchdog {
 	w := &watchdog{timeout: timeout}
 	w.ctx, w.cancel = context.WithCancelCause(ctx)
-	w.timer = time.AfterFunc(timeout, func() { w.cancel(silentError(timeout)) })
+	w.timer = time.AfterFunc(timeout, func() { w.cancel(timeoutError(timeout)) })
 	return w
 }
 

@@ -94,7 +94,7 @@ func (cl *Cluster) Read(ctx context.Context, client Client, c *Cursor, limit int
 			return err
 		}
 		if codeOf(err) == codes.Unimplemented {
-			cl.dialect.update(func(d *Dialect) { d.noRangeStreamUntil = time.Now().Add(recheck) })
+			cl.dialect.update(func(d *Dialect) { d.noRangeStreamUntil = time.Now().Add(recheckInterval) })
 		}
 		// A stream names its revision and its count last, so it cannot always be picked up midway.
 		if c.Passed > before && (c.Revision == 0 || c.Passed-before == limit) {

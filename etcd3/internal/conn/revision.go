@@ -28,10 +28,10 @@ type revisionReader struct {
 	kv      clientv3.KV
 	dialect *dialectState
 
-	mu        sync.Mutex // guards the fields below
-	sent      *revisionRead
-	gathering *revisionRead
-	line      *Timeline
+	mu     sync.Mutex // guards the fields below
+	sent   *revisionRead
+	next   *revisionRead
+	latest *Timeline
 }
 
 // revisionRead is run by the caller who made it. The results are set when done closes.
@@ -49,18 +49,18 @@ func newRevisionReader(kv clientv3.KV, dialect *dialectState) *revisionReader {
 func (r *revisionReader) timeline() *Timeline {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.line == nil || r.line.Err() != nil {
-		r.line = &Timeline{Timeline: feed.NewTimeline()}
+	if r.latest == nil || r.latest.Err() != nil {
+		r.latest = &Timeline{Timeline: feed.NewTimeline()}
 	}
-	return r.line
+	return r.latest
 }
 
 func (r *revisionReader) current(ctx context.Context, key string) (int64, error) {
 	r.mu.Lock()
-	read, previous := r.gathering, r.sent
+	read, previous := r.next, r.sent
 	if read == nil {
 		read = &revisionRead{done: make(chan struct{})}
-		r.gathering = read
+		r.next = read
 		r.mu.Unlock()
 		r.run(ctx, key, read, previous)
 		return read.revision, read.err
@@ -79,15 +79,15 @@ func (r *revisionReader) current(ctx context.Context, key string) (int64, error)
 
 func (r *revisionReader) run(ctx context.Context, key string, read, previous *revisionRead) {
 	if previous != nil {
-		patience := time.NewTimer(maxReadQueueing)
+		timer := time.NewTimer(maxReadQueueing)
 		select {
 		case <-previous.done:
-		case <-patience.C:
+		case <-timer.C:
 		}
-		patience.Stop()
+		timer.Stop()
 	}
 	r.mu.Lock()
-	r.gathering, r.sent = nil, read
+	r.next, r.sent = nil, read
 	r.mu.Unlock()
 
 	read.revision, read.err = r.read(ctx, key)
@@ -101,8 +101,8 @@ func (r *revisionReader) run(ctx context.Context, key string, read, previous *re
 }
 
 func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
-	line := r.timeline()
-	floor := line.Highest()
+	latest := r.timeline()
+	floor := latest.Highest()
 	options := []clientv3.OpOption{clientv3.WithCountOnly()}
 	dialect := r.dialect.get()
 	if dialect.Kine && !dialect.confirmedRecent() {
@@ -121,8 +121,8 @@ func (r *revisionReader) read(ctx context.Context, key string) (int64, error) {
 	if resp.Header.GetRevision() <= 0 {
 		return 0, errors.New("etcd answered without a revision")
 	}
-	line.checkCluster(resp.Header)
-	line.CheckRead(resp.Header.Revision, floor)
+	latest.checkCluster(resp.Header)
+	latest.CheckRead(resp.Header.Revision, floor)
 	return resp.Header.Revision, nil
 }
 

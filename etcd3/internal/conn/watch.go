@@ -64,7 +64,7 @@ type Watch struct {
 	after       int64
 	fragments   bool
 	confirmedAs confirmation // by this stream's node, whatever the others are
-	stoodAt     time.Time
+	lastUpAt    time.Time
 }
 
 // DeliverFunc gets one or more whole revisions, the last of which is revision. With no events,
@@ -78,7 +78,7 @@ type brokenError struct{ error }
 func (w *Watch) Run(ctx context.Context, after int64, deliver DeliverFunc) error {
 	ctx, cancel := w.Timeline.Bind(ctx)
 	defer cancel()
-	w.after, w.stoodAt = after, time.Now()
+	w.after, w.lastUpAt = after, time.Now()
 	retry := pause.Backoff{Min: minResumeDelay, Max: maxResumeDelay}
 	for resuming := false; ; resuming = true {
 		opened := time.Now()
@@ -91,7 +91,7 @@ func (w *Watch) Run(ctx context.Context, after int64, deliver DeliverFunc) error
 			return err
 		}
 		if w.OnBreak != nil {
-			if err := w.OnBreak(broken.error, time.Since(w.stoodAt)); err != nil {
+			if err := w.OnBreak(broken.error, time.Since(w.lastUpAt)); err != nil {
 				return err
 			}
 		}
@@ -124,7 +124,7 @@ func (w *Watch) stream(ctx context.Context, resuming bool, deliver DeliverFunc) 
 	defer func() {
 		w.progress.attach(nil, nil)
 		if confirmed {
-			w.stoodAt = time.Now()
+			w.lastUpAt = time.Now()
 		}
 	}()
 
@@ -150,7 +150,7 @@ func (w *Watch) stream(ctx context.Context, resuming bool, deliver DeliverFunc) 
 			dog.answered()
 			confirmed = true
 			w.confirmedAs = w.Cluster.dialect.noteConfirmation(ctx, resp.Header)
-			w.progress.attach(stream, func() { dog.cancel(silentError(maxSilence)) })
+			w.progress.attach(stream, func() { dog.cancel(timeoutError(progressTimeout)) })
 			if w.OnOpen != nil {
 				err = w.OnOpen(resuming)
 			}
@@ -202,7 +202,7 @@ func (w *Watch) open(ctx context.Context, resuming bool) (etcdserverpb.Watch_Wat
 func (w *Watch) receive(resp *etcdserverpb.WatchResponse, revisions *assembler, deliver DeliverFunc) (err error) {
 	caughtUp := !resp.Fragment && !revisions.midway()
 	if len(resp.Events) > 0 {
-		w.progress.heard(false)
+		w.progress.noteResponse(false)
 		// The header's revision is etcd's latest, not this response's.
 		if events := revisions.add(resp.Events, resp.Fragment); len(events) > 0 {
 			err = w.advance(events, events[len(events)-1].Kv.ModRevision, deliver)
@@ -211,7 +211,7 @@ func (w *Watch) receive(resp *etcdserverpb.WatchResponse, revisions *assembler, 
 		revision := resp.Header.GetRevision()
 		// A member that is stuck answers too, but always with the same old revision.
 		if revision > w.after || revision >= w.Timeline.Highest() {
-			w.progress.heard(true)
+			w.progress.noteResponse(true)
 		}
 		trusted := w.confirmedAs == withRevision && w.Cluster.Dialect().trusts(resp.WatchId != clientv3.InvalidWatchID)
 		if revision >= w.after && caughtUp && trusted {
@@ -264,8 +264,8 @@ func (e CompactedError) Error() string {
 }
 func (e CompactedError) Unwrap() error { return feed.ErrCompacted }
 
-// maxSilence is how long a stream may ignore progress requests, on an etcd that used to answer them.
-const maxSilence = 30 * time.Second
+// progressTimeout is how long a stream may ignore progress requests, on an etcd that used to answer them.
+const progressTimeout = 30 * time.Second
 
 // progressRequests asks etcd how far one watch has come, on whichever stream carries it. etcd
 // drops such requests freely, so whoever needs the answer repeats the call.
@@ -273,9 +273,9 @@ type progressRequests struct {
 	mu     sync.Mutex // guards the fields below
 	stream etcdserverpb.Watch_WatchClient
 	hangUp func()
-	// answers is set once any stream has sent progress; owedSince is the first request since the last message.
-	answers   bool
-	owedSince time.Time
+	// answers is set once any stream has sent progress; unansweredSince is the first request since the last message.
+	answers         bool
+	unansweredSince time.Time
 	// sending is set during a Send, of which gRPC allows one at a time. Another request is then dropped.
 	sending bool
 }
@@ -284,23 +284,23 @@ type progressRequests struct {
 func (p *progressRequests) attach(stream etcdserverpb.Watch_WatchClient, hangUp func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.stream, p.hangUp, p.owedSince = stream, hangUp, time.Time{}
+	p.stream, p.hangUp, p.unansweredSince = stream, hangUp, time.Time{}
 }
 
-func (p *progressRequests) heard(progress bool) {
+func (p *progressRequests) noteResponse(progress bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.answers = p.answers || progress
-	p.owedSince = time.Time{}
+	p.unansweredSince = time.Time{}
 }
 
 func (p *progressRequests) request() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	stream := p.stream
-	if p.owedSince.IsZero() {
-		p.owedSince = time.Now()
-	} else if stream != nil && p.answers && time.Since(p.owedSince) > maxSilence {
+	if p.unansweredSince.IsZero() {
+		p.unansweredSince = time.Now()
+	} else if stream != nil && p.answers && time.Since(p.unansweredSince) > progressTimeout {
 		p.hangUp()
 	}
 	if stream == nil || p.sending {

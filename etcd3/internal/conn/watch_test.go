@@ -41,23 +41,23 @@ func TestAStreamThatStopsAnsweringIsHungUp(t *testing.T) {
 		waited                  time.Duration
 		want                    bool
 	}{
-		"silent for too long":         {hasAnswered: true, waited: maxSilence + time.Second, want: true},
-		"not yet":                     {hasAnswered: true, waited: maxSilence},
-		"busy sending events":         {hasAnswered: true, getsEvents: true, waited: 2 * maxSilence},
-		"on an etcd that never would": {waited: 2 * maxSilence},
+		"silent for too long":         {hasAnswered: true, waited: progressTimeout + time.Second, want: true},
+		"not yet":                     {hasAnswered: true, waited: progressTimeout},
+		"busy sending events":         {hasAnswered: true, getsEvents: true, waited: 2 * progressTimeout},
+		"on an etcd that never would": {waited: 2 * progressTimeout},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f, hungUp := &progressRequests{}, false
 				f.attach(deafStream{}, func() { hungUp = true })
-				f.heard(c.hasAnswered)
+				f.noteResponse(c.hasAnswered)
 				// Time in which nothing was asked is no silence.
 				time.Sleep(time.Hour)
 				f.request()
 				for range c.waited / time.Second {
 					time.Sleep(time.Second)
 					if c.getsEvents {
-						f.heard(false)
+						f.noteResponse(false)
 					}
 					f.request()
 				}

@@ -3,14 +3,14 @@ package btree
 import "slices"
 
 // A write changes the nodes on its path, after copying those that a fork shares. On the way back
-// up, each parent mends the child that has become too large or too small.
+// up, each parent rebalances the child that has become too large or too small.
 
 // Set adds an item, and returns the one that it replaces, or the zero value.
 func (t *Tree[T]) Set(item T) T {
 	old, _ := t.set(t.own(&t.root), item)
 	if len(t.root.items) > maxItems {
 		t.root = t.newNode(nil, []*node[T]{t.root})
-		t.mend(t.root, 0)
+		t.rebalance(t.root, 0)
 	}
 	return old
 }
@@ -23,7 +23,7 @@ func (t *Tree[T]) set(n *node[T], item T) (old T, replaced bool) {
 		n.items = slices.Insert(n.items, i, item)
 	default:
 		old, replaced = t.set(t.own(&n.children[i]), item)
-		t.mend(n, i)
+		t.rebalance(n, i)
 	}
 	if !replaced {
 		n.size++
@@ -50,10 +50,10 @@ func (t *Tree[T]) delete(n *node[T], key T) (old T, deleted bool) {
 		child := t.own(&n.children[i])
 		old = n.items[i]
 		n.items[i], deleted = t.delete(child, child.last())
-		t.mend(n, i)
+		t.rebalance(n, i)
 	case !n.leaf():
 		old, deleted = t.delete(t.own(&n.children[i]), key)
-		t.mend(n, i)
+		t.rebalance(n, i)
 	}
 	if deleted {
 		n.size--
@@ -81,9 +81,9 @@ func (t *Tree[T]) newNode(items []T, children []*node[T]) *node[T] {
 	return &node[T]{generation: t.generation, size: len(items) + sizeOf(children), items: items, children: children}
 }
 
-// mend joins the child at i with a sibling if it is too small, and splits it if it is, or so
+// rebalance joins the child at i with a sibling if it is too small, and splits it if it is, or so
 // becomes, too large.
-func (t *Tree[T]) mend(n *node[T], i int) {
+func (t *Tree[T]) rebalance(n *node[T], i int) {
 	if len(n.children[i].items) < minItems {
 		i = min(i, len(n.items)-1)
 		left, right := n.children[i], n.children[i+1]

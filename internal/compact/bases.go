@@ -13,10 +13,10 @@ const (
 	// remembered for the sake of new bases. Both are searched from end to end.
 	maxActive, maxCandidates = 256, 128
 
-	// chanceLikeness is what the nearest of many unrelated sketches reaches.
-	chanceLikeness = 10
-	// likenessNoise is a difference in likeness that means nothing.
-	likenessNoise = 4
+	// chanceSimilarity is what the nearest of many unrelated sketches reaches.
+	chanceSimilarity = 10
+	// similarityNoise is a difference in similarity that means nothing.
+	similarityNoise = 4
 )
 
 var seed = maphash.MakeSeed()
@@ -47,31 +47,31 @@ type candidate struct {
 }
 
 // nearest returns the base that is most like an image, or nil. It is never more than twice as large.
-func (b *bases) nearest(l layout, s *sketch, size int) (k *family, likeness int) {
+func (b *bases) nearest(l layout, s *sketch, size int) (f *family, similarity int) {
 	var best *activeBase
-	likeness = chanceLikeness
+	similarity = chanceSimilarity
 	for i := range b.active {
 		o := &b.active[i]
-		if n := s.likeness(&o.sketch); n > likeness && o.family.layout == l && len(o.family.base.data) <= 2*size {
-			best, likeness = o, n
+		if n := s.similarity(&o.sketch); n > similarity && o.family.layout == l && len(o.family.base.data) <= 2*size {
+			best, similarity = o, n
 		}
 	}
 	if best == nil {
-		return nil, likeness
+		return nil, similarity
 	}
 	b.clock++
 	best.usedAt = b.clock
-	return best.family, likeness
+	return best.family, similarity
 }
 
-// note takes an object that costs some bytes with a base of some likeness, and reports whether it
+// note takes an object that costs some bytes with a base of some similarity, and reports whether it
 // should rather become a base, at the price.
-func (b *bases) note(identity string, s *sketch, likeness, cost, price int) bool {
+func (b *bases) note(identity string, s *sketch, similarity, cost, price int) bool {
 	owner := uint32(maphash.String(seed, identity))
 	var best *candidate
-	nearer := likeness + likenessNoise
+	nearer := similarity + similarityNoise
 	for i := range b.candidates {
-		if n := s.likeness(&b.candidates[i].sketch); n > nearer {
+		if n := s.similarity(&b.candidates[i].sketch); n > nearer {
 			best, nearer = &b.candidates[i], n
 		}
 	}
@@ -82,7 +82,7 @@ func (b *bases) note(identity string, s *sketch, likeness, cost, price int) bool
 		b.candidates[b.oldest], b.oldest = candidate{sketch: *s, owner: owner}, (b.oldest+1)%maxCandidates
 	case best.owner != owner:
 		best.owner = owner
-		best.saving += int32(cost * (nearer - likeness) / (sketchCells - likeness))
+		best.saving += int32(cost * (nearer - similarity) / (sketchCells - similarity))
 		// The object itself is then free, but that must not let chance make a base of a random one.
 		if int(best.saving) >= max(price-cost, price/2) {
 			*best = candidate{}
@@ -93,9 +93,9 @@ func (b *bases) note(identity string, s *sketch, likeness, cost, price int) bool
 }
 
 // activate adds a base, if need be in the place of the one that has gone unused the longest.
-func (b *bases) activate(k *family, s *sketch) {
+func (b *bases) activate(f *family, s *sketch) {
 	b.clock++
-	added := activeBase{sketch: *s, family: k, usedAt: b.clock}
+	added := activeBase{sketch: *s, family: f, usedAt: b.clock}
 	if len(b.active) < maxActive {
 		b.active = append(b.active, added)
 		return

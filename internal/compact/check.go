@@ -18,18 +18,18 @@ func isSampled(n uint64) bool { return n <= checkFirst || n%checkEvery == 0 }
 func (p *Packer) check(v *Packed, identity string, obj runtime.Object) (ok bool) {
 	defer func() {
 		if r := recover(); r != nil {
-			p.distrust(fmt.Errorf("unpacking a %T panicked: %v", obj, r))
+			p.disable(fmt.Errorf("unpacking a %T panicked: %v", obj, r))
 		}
 	}()
 	path, differs := difference(reflect.ValueOf(obj), reflect.ValueOf(v.Unpack(identity)))
 	if differs {
-		p.distrust(fmt.Errorf("an unpacked object differs from the original at %T%s", obj, path))
+		p.disable(fmt.Errorf("an unpacked object differs from the original at %T%s", obj, path))
 	}
 	return !differs
 }
 
-func (p *Packer) distrust(err error) {
-	if !p.distrusted.Swap(true) {
+func (p *Packer) disable(err error) {
+	if !p.disabled.Swap(true) {
 		p.onMismatch(err)
 	}
 }

@@ -12,10 +12,10 @@ import (
 
 // decoder reads what encoder wrote, into memory that is zero beforehand.
 type decoder struct {
-	reader         // of the image, whose data nothing that is decoded may point into
-	pieces []piece // of the image, from about pos on
-	local  *time.Location
-	heap   int // bytes of text that were copied
+	reader             // of the image, whose data nothing that is decoded may point into
+	segments []segment // of the image, from about pos on
+	local    *time.Location
+	heap     int // bytes of text that were copied
 }
 
 func (d *decoder) value(p *plan, base unsafe.Pointer) {
@@ -151,12 +151,12 @@ func (d *decoder) string() string {
 	return d.text(d.int())
 }
 
-// text returns the next n bytes. It copies them only if they lie nowhere in one lasting piece.
+// text returns the next n bytes. It copies them only if they lie nowhere in one stable segment.
 func (d *decoder) text(n int) string {
 	if n == 0 {
 		return ""
 	}
-	if s := d.piece().cut(d.pos, n); s != "" {
+	if s := d.segment().cut(d.pos, n); s != "" {
 		d.pos += n
 		return s
 	}
@@ -164,12 +164,12 @@ func (d *decoder) text(n int) string {
 	return strings.Clone(d.next(n))
 }
 
-// piece returns the one that holds the next byte.
-func (d *decoder) piece() *piece {
-	for d.pieces[0].end <= d.pos {
-		d.pieces = d.pieces[1:]
+// segment returns the one that holds the next byte.
+func (d *decoder) segment() *segment {
+	for d.segments[0].end <= d.pos {
+		d.segments = d.segments[1:]
 	}
-	return &d.pieces[0]
+	return &d.segments[0]
 }
 
 // bytes never returns nil, nor memory that anything else can see.
@@ -182,7 +182,7 @@ func (d *decoder) bytes() []byte {
 func (d *decoder) handle() unique.Handle[string] {
 	n := d.int()
 	// Text from a base is that of siblings too, and package unique holds it once for all.
-	if n > 0 && (!d.piece().common || d.piece().end < d.pos+n) {
+	if n > 0 && (!d.segment().common || d.segment().end < d.pos+n) {
 		d.heap += AllocSize(n) + handleOverhead
 	}
 	return unique.Make(d.next(n)) // which clones the text

@@ -120,12 +120,12 @@ func (d *differ) match(at, aligned, parentEnd int) (from, n int) {
 	return from, n
 }
 
-// spread is 2⁶⁴ divided by the golden ratio. Multiplying by it mixes a word into its high bits.
-const spread = 0x9e3779b97f4a7c15
+// hashMultiplier is 2⁶⁴ divided by the golden ratio. Multiplying by it mixes a word into its high bits.
+const hashMultiplier = 0x9e3779b97f4a7c15
 
 func word(b []byte, at int) uint64 { return binary.LittleEndian.Uint64(b[at : at+8]) }
 
-func hashPlace(word uint64) uint64 { return (word << (64 - 8*minCopy)) * spread }
+func hashPlace(word uint64) uint64 { return (word << (64 - 8*minCopy)) * hashMultiplier }
 
 func commonPrefix(a, b []byte) int {
 	n, limit := 0, min(len(a), len(b))

@@ -1,9 +1,9 @@
 // Package compact holds decoded API objects as pointer-free bytes, from which
 // exactly the same object is rebuilt without a codec, transformer or webhook.
 //
-// The form mirrors the memory of the running binary, unexported fields
-// included, and never leaves the process. It therefore has no version, and the
-// decoder trusts it.
+// The packed bytes mirror the memory of the running binary, unexported fields
+// included, and never leave the process. They therefore have no version, and the
+// decoder trusts them.
 //
 // # Images
 //
@@ -35,7 +35,7 @@
 // A rebuilt object is reflect.DeepEqual to the original, and also agrees with
 // it on nil against empty, on dynamic types and on the bits of floats. As with
 // DeepCopyObject, two references to one value become two values. An object that
-// the form cannot express is kept as it is and deep-copied on demand: one that
+// packing cannot express is kept decoded and deep-copied on demand: one that
 // holds a func, a channel, a complex number, an interface with anything but a
 // JSON value, an unexported pointer (its identity may matter), a time zone other
 // than UTC and Local, or a cycle. So is one with a typed map of more than

@@ -31,7 +31,7 @@ type encoder struct {
 
 	buf     []byte
 	depth   int
-	refused bool // the object is to be kept; buf is void
+	refused bool // the object is to be kept decoded; buf is void
 	heap    int  // bytes that decoding will allocate, apart from text
 
 	keys     []string          // a stack, for sorting

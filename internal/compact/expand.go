@@ -7,25 +7,25 @@ import (
 	"unsafe"
 )
 
-// image is an object as the encoder wrote it. Its data may be scratch space, so its pieces say
+// image is an object as the encoder wrote it. Its data may be scratch space, so its segments say
 // where the same bytes lie for good.
 type image struct {
-	data   string
-	pieces []piece // in order, and covering data
+	data     string
+	segments []segment // in order, and covering data
 }
 
-type piece struct {
+type segment struct {
 	end int
-	// lasting is empty if the bytes are only in the image's data.
-	lasting string
+	// stable is empty if the bytes are only in the image's data.
+	stable string
 	// common is set if they are part of a base.
 	common bool
 }
 
 // expander makes images of packed objects. It has scratch space for each link of the longest chain.
 type expander [maxChain]struct {
-	data   []byte
-	pieces []piece
+	data     []byte
+	segments []segment
 }
 
 var expanders = sync.Pool{New: func() any { return new(expander) }}
@@ -38,7 +38,7 @@ func (x *expander) release() {
 		if cap(x[i].data) > maxPooledBuffer {
 			return
 		}
-		clear(x[i].pieces)
+		clear(x[i].segments)
 	}
 	expanders.Put(x)
 }
@@ -52,27 +52,27 @@ func (x *expander) link(depth int, v *Packed, identity string) image {
 	}
 	scratch := &x[depth]
 	if v.storedAs == asPlain {
-		scratch.pieces = append(scratch.pieces[:0], piece{end: len(v.data), lasting: v.data, common: v == v.family.base})
-		return image{data: v.data, pieces: scratch.pieces}
+		scratch.segments = append(scratch.segments[:0], segment{end: len(v.data), stable: v.data, common: v == v.family.base})
+		return image{data: v.data, segments: scratch.segments}
 	}
 	parent, delta := x.link(depth+1, v.parent, identity), reader{data: v.data}
 	data := append(slices.Grow(scratch.data[:0], len(identity)+delta.int()), identity...)
-	pieces := scratch.pieces[:0]
+	segments := scratch.segments[:0]
 	for alignment := 0; ; {
 		step := delta.int()
 		if literal := delta.next(step >> sourceBits); literal != "" {
 			data = append(data, literal...)
-			pieces = append(pieces, piece{end: len(data) - len(identity), lasting: literal})
+			segments = append(segments, segment{end: len(data) - len(identity), stable: literal})
 		}
 		source, at := step&sourceMask, len(data)-len(identity)
 		if source == fromNowhere {
-			scratch.data, scratch.pieces = data, pieces
-			return image{data: view(data[len(identity):]), pieces: pieces}
+			scratch.data, scratch.segments = data, segments
+			return image{data: view(data[len(identity):]), segments: segments}
 		}
 		n := delta.int()
 		if source == fromSelf {
 			data = repeat(data, delta.int(), n)
-			pieces = append(pieces, piece{end: at + n})
+			segments = append(segments, segment{end: at + n})
 			continue
 		}
 		from := at + alignment
@@ -82,7 +82,7 @@ func (x *expander) link(depth int, v *Packed, identity string) image {
 			}
 		}
 		data = append(data, parent.data[from:from+n]...)
-		pieces = parent.appendPieces(pieces, from, from+n, at)
+		segments = parent.appendSegments(segments, from, from+n, at)
 	}
 }
 
@@ -94,23 +94,23 @@ func repeat(data []byte, distance, n int) []byte {
 	return data
 }
 
-// appendPieces appends the pieces of data[from:to], for an image that has those bytes at at.
-func (im image) appendPieces(pieces []piece, from, to, at int) []piece {
-	for i := sort.Search(len(im.pieces), func(i int) bool { return im.pieces[i].end > from }); from < to; i++ {
-		p := im.pieces[i]
+// appendSegments appends the segments of data[from:to], for an image that has those bytes at at.
+func (im image) appendSegments(segments []segment, from, to, at int) []segment {
+	for i := sort.Search(len(im.segments), func(i int) bool { return im.segments[i].end > from }); from < to; i++ {
+		p := im.segments[i]
 		n := min(p.end, to) - from
-		pieces = append(pieces, piece{end: at + n, lasting: p.cut(from, n), common: p.common})
+		segments = append(segments, segment{end: at + n, stable: p.cut(from, n), common: p.common})
 		from, at = from+n, at+n
 	}
-	return pieces
+	return segments
 }
 
-// cut returns the n lasting bytes at a place in the image, or nothing unless p has them all.
-func (p *piece) cut(at, n int) string {
-	if p.lasting == "" || at+n > p.end {
+// cut returns the n stable bytes at a place in the image, or nothing unless p has them all.
+func (p *segment) cut(at, n int) string {
+	if p.stable == "" || at+n > p.end {
 		return ""
 	}
-	return p.lasting[len(p.lasting)-(p.end-at):][:n]
+	return p.stable[len(p.stable)-(p.end-at):][:n]
 }
 
 // view returns b as a string, for as long as b does not change.

@@ -28,8 +28,8 @@ func FuzzDelta(f *testing.F) {
 				t.Fatalf("got %q, want %q", got.data, want)
 			}
 			at := 0
-			for _, p := range got.pieces {
-				if p.end < at || p.lasting != "" && p.lasting != got.data[at:p.end] {
+			for _, p := range got.segments {
+				if p.end < at || p.stable != "" && p.stable != got.data[at:p.end] {
 					t.Fatalf("the piece at %d is %+v", at, p)
 				}
 				at = p.end

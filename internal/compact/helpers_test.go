@@ -23,7 +23,7 @@ import (
 )
 
 // holder makes an object of any value. Its copy is shallow, which is enough to
-// show that a kept object is copied through DeepCopyObject.
+// show that an object that is kept decoded is copied through DeepCopyObject.
 type holder[T any] struct{ Value T }
 
 func hold[T any](v T) runtime.Object { return &holder[T]{v} }
@@ -31,7 +31,7 @@ func hold[T any](v T) runtime.Object { return &holder[T]{v} }
 func (*holder[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
 func (h *holder[T]) DeepCopyObject() runtime.Object { return &holder[T]{h.Value} }
 
-func isKept(v *Packed) bool { return v.storedAs == asKept }
+func isKept(v *Packed) bool { return v.storedAs == asDecoded }
 
 // newPacker fails the test if the packer's own check finds a mismatch.
 func newPacker(t testing.TB) *Packer {

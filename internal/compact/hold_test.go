@@ -162,16 +162,16 @@ func TestAMismatchEndsPacking(t *testing.T) {
 	for i := range checkFirst {
 		p.Pack(key(i), hold(value{Kept: "a"}), nil)
 	}
-	var kept int
+	var decoded int
 	for i := range 2 * checkEvery {
 		if v := p.Pack(key(i), hold(value{"a", "secret"}), nil); isKept(v) {
-			kept++
-		} else if kept > 0 {
+			decoded++
+		} else if decoded > 0 {
 			t.Fatal("an object was packed after the mismatch")
 		}
 	}
-	if kept < checkEvery || len(errs) != 1 || !strings.HasSuffix(errs[0].Error(), ".Value.Lost") || strings.Contains(errs[0].Error(), "secret") {
-		t.Errorf("%d objects were kept, with errors %v", kept, errs)
+	if decoded < checkEvery || len(errs) != 1 || !strings.HasSuffix(errs[0].Error(), ".Value.Lost") || strings.Contains(errs[0].Error(), "secret") {
+		t.Errorf("%d objects were kept, with errors %v", decoded, errs)
 	}
 }
 

@@ -25,7 +25,7 @@ const (
 type Packer struct {
 	onMismatch func(error)
 	packed     atomic.Uint64 // objects so far
-	distrusted atomic.Bool
+	disabled   atomic.Bool
 
 	mu       sync.Mutex // guards the fields below, and changes to Packed.holds
 	baseless map[layout]*family
@@ -39,7 +39,7 @@ func NewPacker(onMismatch func(error)) *Packer {
 	return &Packer{onMismatch: onMismatch}
 }
 
-// Pack returns the compact form of obj, which the caller must not touch again.
+// Pack packs obj, which the caller must not touch again.
 //
 // identity tells the object from its siblings. The caller stores it, so text that occurs in it,
 // such as a name or a UID, is not stored again. previous is nil, or an earlier version that was
@@ -61,20 +61,20 @@ func (p *Packer) PackAlone(identity string, obj runtime.Object) *Packed {
 // pack hands store an encoder that has the object's image.
 func (p *Packer) pack(identity string, obj runtime.Object, store func(*encoder) *Packed) *Packed {
 	root := reflect.ValueOf(obj)
-	if root.Kind() != reflect.Pointer || root.IsNil() || p.distrusted.Load() {
-		return Keep(obj)
+	if root.Kind() != reflect.Pointer || root.IsNil() || p.disabled.Load() {
+		return KeepDecoded(obj)
 	}
 	e := newEncoder()
 	defer e.release()
 	e.layout = layout{plan: planFor(root.Type().Elem()), local: time.Local}
 	e.heap = AllocSize(e.plan.size)
 	if e.value(e.plan, root.UnsafePointer()); e.refused {
-		return Keep(obj)
+		return KeepDecoded(obj)
 	}
 	v := store(e)
 	v.heap, v.checksum = clampSize(e.heap), uint32(xxhash.Sum64(e.buf))
 	if isSampled(p.packed.Add(1)) && !p.check(v, identity, obj) {
-		return Keep(obj)
+		return KeepDecoded(obj)
 	}
 	return v
 }
@@ -108,11 +108,11 @@ func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
 	}
 	s := sketchOf(e.buf)
 	p.mu.Lock()
-	nearest, likeness := p.bases.nearest(e.layout, &s, len(e.buf))
+	nearest, similarity := p.bases.nearest(e.layout, &s, len(e.buf))
 	p.mu.Unlock()
 	v := e.against(nearest, identity)
 	if v == nil {
-		v, likeness = p.alone(e, identity), chanceLikeness
+		v, similarity = p.alone(e, identity), chanceSimilarity
 	}
 
 	cost := v.ownSize()
@@ -120,46 +120,46 @@ func (p *Packer) amongSiblings(e *encoder, identity string) *Packed {
 		cost += v.parent.ownSize()
 	}
 	p.mu.Lock()
-	due := p.bases.note(identity, &s, likeness, cost-AllocSize(packedSize), AllocSize(len(e.buf))+packedSize+familySize)
+	due := p.bases.note(identity, &s, similarity, cost-AllocSize(packedSize), AllocSize(len(e.buf))+packedSize+familySize)
 	p.mu.Unlock()
 	if !due {
 		return v
 	}
-	k := &family{layout: e.layout}
-	k.base = &Packed{storedAs: asPlain, data: string(e.buf), family: k}
+	f := &family{layout: e.layout}
+	f.base = &Packed{storedAs: asPlain, data: string(e.buf), family: f}
 	p.mu.Lock()
-	p.bases.activate(k, &s)
+	p.bases.activate(f, &s)
 	p.mu.Unlock()
-	return extend(k.base, nil)
+	return extend(f.base, nil)
 }
 
 // against returns nil unless the base and the delta together take little more than the decoded object.
 // That is what the object keeps alive once its siblings have gone.
-func (e *encoder) against(k *family, identity string) *Packed {
-	if k == nil {
+func (e *encoder) against(f *family, identity string) *Packed {
+	if f == nil {
 		return nil
 	}
-	delta, _ := e.diff(k.base.data, identity, e.buf)
-	if len(k.base.data)+len(delta) > e.heap+len(e.buf)+len(e.buf)/4 || !pays(delta, e.buf) {
+	delta, _ := e.diff(f.base.data, identity, e.buf)
+	if len(f.base.data)+len(delta) > e.heap+len(e.buf)+len(e.buf)/4 || !worthExpanding(delta, e.buf) {
 		return nil
 	}
-	return &Packed{storedAs: asDelta, data: string(delta), parent: k.base, family: k}
+	return &Packed{storedAs: asDelta, data: string(delta), parent: f.base, family: f}
 }
 
-// pays reports whether a delta saves enough to be worth expanding on every read.
-func pays(delta, image []byte) bool { return len(delta) <= len(image)-len(image)/8 }
+// worthExpanding reports whether a delta saves enough to be worth expanding on every read.
+func worthExpanding(delta, image []byte) bool { return len(delta) <= len(image)-len(image)/8 }
 
 func (p *Packer) alone(e *encoder, identity string) *Packed {
-	k := p.familyWithoutBase(e.layout)
-	if delta, _ := e.diff("", identity, e.buf); pays(delta, e.buf) {
-		return &Packed{storedAs: asDelta, data: string(delta), family: k}
+	f := p.familyWithoutBase(e.layout)
+	if delta, _ := e.diff("", identity, e.buf); worthExpanding(delta, e.buf) {
+		return &Packed{storedAs: asDelta, data: string(delta), family: f}
 	}
 	if AllocSize(len(e.buf))-len(e.buf) <= maxSlack {
-		return &Packed{storedAs: asPlain, data: string(e.buf), family: k}
+		return &Packed{storedAs: asPlain, data: string(e.buf), family: f}
 	}
 	// A key of 32 KiB fills its allocation exactly. With the metadata it would take 40.
 	fits := allocFloor(len(e.buf))
-	return extend(&Packed{storedAs: asPlain, data: string(e.buf[:fits]), family: k}, e.buf[fits:])
+	return extend(&Packed{storedAs: asPlain, data: string(e.buf[:fits]), family: f}, e.buf[fits:])
 }
 
 // extend returns the image that is all of a plain parent, and then the rest.

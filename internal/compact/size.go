@@ -85,15 +85,15 @@ func mapSize(n, slotSize int) int {
 
 // Measure estimates the heap that an object of any type retains.
 func Measure(obj any) int {
-	return new(meter).reachable(reflect.ValueOf(obj))
+	return new(sizer).reachable(reflect.ValueOf(obj))
 }
 
 // treeDepth is deeper than typed objects go.
 const treeDepth = 64
 
-// meter takes an object for a tree, as decoded ones are, until it gets deep enough for a cycle.
+// sizer takes an object for a tree, as decoded ones are, until it gets deep enough for a cycle.
 // Only then does it note references, which costs more than all the rest.
-type meter struct {
+type sizer struct {
 	depth   int
 	counted map[reference]bool
 }
@@ -104,7 +104,7 @@ type reference struct {
 }
 
 // first reports whether v, a pointer, slice or map, leads somewhere new.
-func (m *meter) first(v reflect.Value) bool {
+func (m *sizer) first(v reflect.Value) bool {
 	if v.IsNil() {
 		return false
 	}
@@ -121,7 +121,7 @@ func (m *meter) first(v reflect.Value) bool {
 }
 
 // reachable returns the bytes that v refers to, without those of v itself.
-func (m *meter) reachable(v reflect.Value) int {
+func (m *sizer) reachable(v reflect.Value) int {
 	n := 0
 	m.depth++
 	switch v.Kind() {
@@ -155,7 +155,7 @@ func (m *meter) reachable(v reflect.Value) int {
 	return n
 }
 
-func (m *meter) members(v reflect.Value) int {
+func (m *sizer) members(v reflect.Value) int {
 	n := 0
 	// The maps that are likely to be long are spared reflection's two allocations for each member.
 	if v.CanInterface() {
@@ -178,7 +178,7 @@ func (m *meter) members(v reflect.Value) int {
 	return n
 }
 
-func (m *meter) elements(v reflect.Value) int {
+func (m *sizer) elements(v reflect.Value) int {
 	n := 0
 	if !isScalar(v.Type().Elem()) {
 		for i := range v.Len() {

@@ -88,7 +88,7 @@ func TestEstimates(t *testing.T) {
 
 func TestEstimateOfKeptObject(t *testing.T) {
 	for _, s := range shapes {
-		build := func(i int) *Packed { return Keep(s.pod(t, i)) }
+		build := func(i int) *Packed { return KeepDecoded(s.pod(t, i)) }
 		checkEstimate(t, s.name, build(0).Size(), heapOf(100, build))
 	}
 	for _, n := range []int{MaxMapLen + 1, 1790, 3000, 7000, 10_000, 14_000} {
@@ -98,7 +98,7 @@ func TestEstimateOfKeptObject(t *testing.T) {
 				return &corev1.Secret{Data: mapOf(n, func(int) []byte { return make([]byte, 32) })}
 			},
 		} {
-			build := func(int) *Packed { return Keep(object()) }
+			build := func(int) *Packed { return KeepDecoded(object()) }
 			checkEstimate(t, fmt.Sprint(n, " ", name), build(0).Size(), heapOf(20, build))
 		}
 	}

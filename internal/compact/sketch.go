@@ -23,7 +23,7 @@ func sketchOf(image []byte) (s sketch) {
 		least[i] = math.MaxUint64
 	}
 	add := func(at int) {
-		hash := word(image, at) * spread
+		hash := word(image, at) * hashMultiplier
 		cell := hash >> (64 - sketchBits)
 		least[cell] = min(least[cell], hash)
 	}
@@ -40,7 +40,7 @@ func sketchOf(image []byte) (s sketch) {
 		}
 	}
 	for i, hash := range least {
-		s[i/16] = s[i/16]<<4 | (hash^hash>>32)*spread>>60
+		s[i/16] = s[i/16]<<4 | (hash^hash>>32)*hashMultiplier>>60
 	}
 	return s
 }
@@ -55,8 +55,8 @@ func sampled(block *[64]byte) (starts uint64) {
 	return starts
 }
 
-// likeness returns the number of cells that agree.
-func (s *sketch) likeness(t *sketch) int {
+// similarity returns the number of cells that agree.
+func (s *sketch) similarity(t *sketch) int {
 	return sketchCells - bits.OnesCount64(nonzeroCells(s[0]^t[0])|nonzeroCells(s[1]^t[1])<<1|nonzeroCells(s[2]^t[2])<<2|nonzeroCells(s[3]^t[3])<<3)
 }
 

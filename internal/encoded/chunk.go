@@ -33,7 +33,7 @@ type span struct{ end, size uint32 }
 func newChunk(items [][]byte) *chunk {
 	scratch := GetBuffer()
 	defer PutBuffer(scratch)
-	p := &chunk{spans: make([]span, len(items))}
+	c := &chunk{spans: make([]span, len(items))}
 	encode := s2.Encode //nolint:staticcheck // Its successor is one more module, and Kubernetes links this one already.
 	for i, item := range items {
 		if i == 1 {
@@ -44,27 +44,27 @@ func newChunk(items [][]byte) *chunk {
 		bound := s2.MaxEncodedLen(len(item))
 		scratch.Grow(bound)
 		scratch.Write(encode(scratch.AvailableBuffer()[:bound], item))
-		p.spans[i] = span{end: uint32(scratch.Len()), size: uint32(len(item))}
+		c.spans[i] = span{end: uint32(scratch.Len()), size: uint32(len(item))}
 	}
-	p.data = bytes.Clone(scratch.Bytes())
-	return p
+	c.data = bytes.Clone(scratch.Bytes())
+	return c
 }
 
 // newBlock makes a chunk in the last layout.
 func newBlock(items [][]byte, separator string) *chunk {
-	p := &chunk{spans: make([]span, len(items))}
+	c := &chunk{spans: make([]span, len(items))}
 	end := -len(separator)
 	for i, item := range items {
 		end += len(separator) + len(item)
-		p.spans[i] = span{end: uint32(end), size: uint32(len(item))}
+		c.spans[i] = span{end: uint32(end), size: uint32(len(item))}
 	}
-	p.block = gzipjoin.Deflate([]byte(separator), items...)
-	return p
+	c.block = gzipjoin.Deflate([]byte(separator), items...)
+	return c
 }
 
-// outreachesDeflate reports whether an item is too long for deflate to see its neighbour. A dictionary
+// exceedsDeflateWindow reports whether an item is too long for deflate to see its neighbour. A dictionary
 // reaches further, so a chunk of such items may be worth keeping when their block is not.
-func outreachesDeflate(item []byte) bool { return len(item) > 30<<10 }
+func exceedsDeflateWindow(item []byte) bool { return len(item) > 30<<10 }
 
 // dictionary returns nil for an item that is too short to make one.
 func dictionary(item []byte) *s2.Dict {
@@ -74,27 +74,27 @@ func dictionary(item []byte) *s2.Dict {
 	return s2.MakeDict(item[:min(len(item), s2.MaxDictSize)], nil)
 }
 
-func (p *chunk) memory() int {
-	n := cap(p.data) + 8*len(p.spans)
-	if p.block != nil {
-		n += p.block.Memory()
+func (c *chunk) memory() int {
+	n := cap(c.data) + 8*len(c.spans)
+	if c.block != nil {
+		n += c.block.Memory()
 	}
 	return n
 }
 
 // size is the length of all the items.
-func (p *chunk) size() (n int) {
-	for _, s := range p.spans {
+func (c *chunk) size() (n int) {
+	for _, s := range c.spans {
 		n += int(s.size)
 	}
 	return n
 }
 
-func (p *chunk) compressed(index int) []byte {
+func (c *chunk) compressed(index int) []byte {
 	if index == 0 {
-		return p.data[:p.spans[0].end]
+		return c.data[:c.spans[0].end]
 	}
-	return p.data[p.spans[index-1].end:p.spans[index].end]
+	return c.data[c.spans[index-1].end:c.spans[index].end]
 }
 
 // item is the bytes of one object.

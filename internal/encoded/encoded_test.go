@@ -42,11 +42,11 @@ func newWorld(budget int64) *world {
 const roomy = 1 << 30
 
 // chunksOf returns all that the objects' slots lead to.
-func chunksOf(objects []Object) map[*cached]bool {
-	all := map[*cached]bool{}
+func chunksOf(objects []Object) map[*cachedChunk]bool {
+	all := map[*cachedChunk]bool{}
 	for _, o := range objects {
 		for r := o.Slot().refs.Load(); r != nil && r != retired; r = r.next {
-			all[r.cached] = true
+			all[r.cachedChunk] = true
 		}
 	}
 	return all
@@ -167,7 +167,7 @@ func TestOnlyWhatChangedIsMadeAgain(t *testing.T) {
 		encodedBefore, before := w.encoded.Load(), chunksOf(all)
 		expect.NoError(t, w.send(t.Context(), encodeRaw, objects, filtered, true))
 		after := chunksOf(all)
-		maps.DeleteFunc(after, func(c *cached, _ bool) bool { return before[c] })
+		maps.DeleteFunc(after, func(c *cachedChunk, _ bool) bool { return before[c] })
 		return int(w.encoded.Load() - encodedBefore), len(after)
 	}
 	expectMade := func(what string, objects []Object, wantEncoded, maxChunks int) {
@@ -176,7 +176,7 @@ func TestOnlyWhatChangedIsMadeAgain(t *testing.T) {
 		expect.Equal(t, what+": objects encoded", encoded, wantEncoded)
 		expect.AtMost(t, what+": chunks and blocks", chunks, maxChunks)
 	}
-	expectMade("at first", all, len(all), len(all)/reach)
+	expectMade("at first", all, len(all), len(all)/runWindow)
 	expectMade("again", all, 0, 0)
 	expectMade("a page", all[333:1333], 0, 2)
 	all[1000] = changed(all[1000], 8)
@@ -275,7 +275,7 @@ func TestACheckFindsDamagedBytes(t *testing.T) {
 		w := newWorld(roomy)
 		w.check = true
 		all := []Object{changed(w.objects(1, 0)[0], 0)}
-		unread := job{Format: Format{ID: "text", Encode: encodeRaw}, store: w.Store, role: asItem, parts: []part{{run: run{objects: all}}}}
+		unread := job{Format: Format{ID: "text", Encode: encodeRaw}, store: w.Store, role: asItem, runs: []encodedRun{{run: run{objects: all}}}}
 		expect.NoError(t, unread.loadItems(t.Context(), false))
 		data := all[0].Slot().refs.Load().kept.data
 		data[len(data)-1] ^= 1
@@ -299,7 +299,7 @@ func TestDivideLeavesNoSmallRemainder(t *testing.T) {
 		var all []int
 		for n := range 5 * most {
 			var joined []int
-			for piece, weight := range divide(all, func(int) int { return bound.weight }, bound.maxLen) {
+			for piece, weight := range splitEvenly(all, func(int) int { return bound.weight }, bound.maxLen) {
 				if len(piece) < min(n, most/2) || len(piece) > most || weight != len(piece)*bound.weight {
 					t.Errorf("%d objects of weight %d: a piece of %d that weighs %d", n, bound.weight, len(piece), weight)
 				}
@@ -314,7 +314,7 @@ func TestDivideLeavesNoSmallRemainder(t *testing.T) {
 func TestDivideMovesOnlyWhatFits(t *testing.T) {
 	all := slices.Concat(slices.Repeat([]int{runWeight / 20}, 20), slices.Repeat([]int{runWeight / 5}, 4))
 	var lengths []int
-	for piece := range divide(all, func(n int) int { return n }, chunkLen) {
+	for piece := range splitEvenly(all, func(n int) int { return n }, chunkLen) {
 		lengths = append(lengths, len(piece))
 	}
 	expect.Equal(t, "lengths", lengths, []int{16, 8})
@@ -338,7 +338,7 @@ func TestWhatDoesNotCompressIsNotKept(t *testing.T) {
 		_, _ = random.Read(secret)
 		o.(*object).noise = base64.StdEncoding.EncodeToString(secret)
 	}
-	held := job{Format: Format{ID: "text", Encode: encodeRaw}, store: w.Store, role: asItem, meter: w, parts: []part{{run: run{objects: all}}}}
+	held := job{Format: Format{ID: "text", Encode: encodeRaw}, store: w.Store, role: asItem, meter: w, runs: []encodedRun{{run: run{objects: all}}}}
 	expect.NoError(t, held.loadItems(t.Context(), false))
 	goruntime.GC()
 	expect.NoError(t, w.send(t.Context(), encodeRaw, all, false, true))

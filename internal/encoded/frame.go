@@ -60,7 +60,7 @@ func (s *Store) frame(e Event, role role, build func() (*chunk, error)) (frame *
 	if frame = s.load(e.Slot.find(string(e.Encoder), role)); frame != nil {
 		return frame, nil
 	}
-	c := newCached(string(e.Encoder), role)
+	c := newCachedChunk(string(e.Encoder), role)
 	if other := s.claim(e.Slot, c, 0); other != nil {
 		// If the other client fails, that may be of its own making.
 		if frame, _ = s.await(context.Background(), other); frame != nil {
@@ -111,11 +111,11 @@ func (s *Store) FrameSets(objects iter.Seq[Object]) iter.Seq[*FrameSet] {
 
 // CacheEncode is that of a runtime.CacheableObject, for one member. By that contract, encode is the
 // same function whenever id is, so it serves the other members too. w gets a single Write.
-func (b *FrameSet) CacheEncode(member int, id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
-	items := b.load(id, encode)
+func (fs *FrameSet) CacheEncode(member int, id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
+	items := fs.load(id, encode)
 	if items == nil {
 		// The failure may have been another member's.
-		return encode(b.Objects[member].Object(), w)
+		return encode(fs.Objects[member].Object(), w)
 	}
 	r, buf := getReader(), GetBuffer()
 	defer putReader(r)
@@ -127,22 +127,22 @@ func (b *FrameSet) CacheEncode(member int, id runtime.Identifier, encode func(ru
 	return err
 }
 
-func (b *FrameSet) load(id runtime.Identifier, encode func(runtime.Object, io.Writer) error) []item {
-	if loaded := b.loaded.Load(); loaded != nil && loaded.id == id {
+func (fs *FrameSet) load(id runtime.Identifier, encode func(runtime.Object, io.Writer) error) []item {
+	if loaded := fs.loaded.Load(); loaded != nil && loaded.id == id {
 		return loaded.items
 	}
 	loaded, encoded := &loadedFrames{id: id}, 0
-	defer b.loaded.Store(loaded)
-	j := job{store: b.store, role: asInitialFrame, parts: []part{{run: run{objects: b.Objects}}}}
+	defer fs.loaded.Store(loaded)
+	j := job{store: fs.store, role: asInitialFrame, runs: []encodedRun{{run: run{objects: fs.Objects}}}}
 	j.Format = Format{ID: string(id), Encode: EncodeEach(func(obj runtime.Object, w io.Writer) error {
 		encoded++
 		return encode(obj, w)
 	})}
 	// Another encoder waits for no client, so there is no need to give up on it.
 	if j.loadItems(context.Background(), false) == nil {
-		loaded.items = j.parts[0].items
-		b.store.config.FrameHits.Add(float64(len(b.Objects) - encoded))
-		b.store.config.FrameMisses.Add(float64(encoded))
+		loaded.items = j.runs[0].items
+		fs.store.config.FrameHits.Add(float64(len(fs.Objects) - encoded))
+		fs.store.config.FrameMisses.Add(float64(encoded))
 	}
 	return loaded.items
 }

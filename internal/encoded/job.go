@@ -22,17 +22,17 @@ type job struct {
 	store *Store
 	role  role  // of its items
 	meter Meter // may be nil
-	parts []part
+	runs  []encodedRun
 }
 
-// part is a run with its bytes: a block, or else the items.
-type part struct {
+// encodedRun is a run with its bytes: a block, or else the items.
+type encodedRun struct {
 	run
 	whole *chunk // has the block
 	items []item
 }
 
-func (p *part) blockRole() role {
+func (p *encodedRun) blockRole() role {
 	if p.partial {
 		return asPartialBlock
 	}
@@ -47,38 +47,38 @@ type miss struct {
 	pending *ref
 }
 
-// plan is the misses that make one chunk.
-type plan struct {
+// chunkPlan is the misses that make one chunk.
+type chunkPlan struct {
 	misses []*miss
 	weight int
-	// part is set if they are all of its objects, and their chunk may be its block.
-	part *part
+	// run is set if they are all of its objects, and their chunk may be its block.
+	run *encodedRun
 }
 
-func appendPlans(plans []plan, misses []*miss) []plan {
-	for some, weight := range divide(misses, func(m *miss) int { return weigh(m.object) }, chunkLen) {
-		plans = append(plans, plan{misses: some, weight: weight})
+func appendPlans(plans []chunkPlan, misses []*miss) []chunkPlan {
+	for some, weight := range splitEvenly(misses, func(m *miss) int { return weigh(m.object) }, chunkLen) {
+		plans = append(plans, chunkPlan{misses: some, weight: weight})
 	}
 	return plans
 }
 
-// findBlocks gives the parts the blocks that are there.
+// findBlocks gives the runs the blocks that are there.
 func (j *job) findBlocks() {
-	for i := range j.parts {
-		p := &j.parts[i]
+	for i := range j.runs {
+		p := &j.runs[i]
 		if r := p.objects[0].Slot().find(j.ID, p.blockRole()); r != nil && r.digest == p.digest {
 			p.whole = j.store.load(r)
 		}
 	}
 }
 
-// loadItems gives items to the parts that have no block, and encodes those that nobody else does.
+// loadItems gives items to the runs that have no block, and encodes those that nobody else does.
 // With gzip, a run that has to be encoded whole gets its block at once, unless it is partial.
 func (j *job) loadItems(ctx context.Context, gzip bool) error {
-	var plans []plan
-	var misses, loose []*miss
-	for i := range j.parts {
-		p := &j.parts[i]
+	var plans []chunkPlan
+	var misses, unplanned []*miss
+	for i := range j.runs {
+		p := &j.runs[i]
 		if p.whole != nil {
 			continue
 		}
@@ -93,12 +93,12 @@ func (j *job) loadItems(ctx context.Context, gzip bool) error {
 			}
 		}
 		if own := misses[before:]; gzip && !p.partial && len(own) == len(p.objects) {
-			plans, loose = append(appendPlans(plans, loose), plan{misses: own, weight: p.weight, part: p}), nil
+			plans, unplanned = append(appendPlans(plans, unplanned), chunkPlan{misses: own, weight: p.weight, run: p}), nil
 		} else {
-			loose = append(loose, own...)
+			unplanned = append(unplanned, own...)
 		}
 	}
-	if err := inBatches(appendPlans(plans, loose), j.claimAndEncode); err != nil {
+	if err := inBatches(appendPlans(plans, unplanned), j.claimAndEncode); err != nil {
 		return err
 	}
 
@@ -115,35 +115,35 @@ func (j *job) loadItems(ctx context.Context, gzip bool) error {
 			lost = append(lost, m)
 		}
 	}
-	return inBatches(appendPlans(nil, lost), func(batch []plan) error {
+	return inBatches(appendPlans(nil, lost), func(batch []chunkPlan) error {
 		_, err := j.makeChunks(batch)
 		return err
 	})
 }
 
-func inBatches(plans []plan, do func(batch []plan) error) error {
-	var batches [][]plan
-	for batch := range split(slices.Values(plans), func(p plan) int { return p.weight }, batchWeight, math.MaxInt) {
+func inBatches(plans []chunkPlan, do func(batch []chunkPlan) error) error {
+	var batches [][]chunkPlan
+	for batch := range split(slices.Values(plans), func(p chunkPlan) int { return p.weight }, batchWeight, math.MaxInt) {
 		batches = append(batches, batch)
 	}
-	return spread(len(batches), func(i int) error { return do(batches[i]) })
+	return inParallel(len(batches), func(i int) error { return do(batches[i]) })
 }
 
 // claimAndEncode encodes what it can claim of the batch. Claiming a batch only when its time has come
 // lets concurrent jobs divide a stage between them.
-func (j *job) claimAndEncode(batch []plan) error {
-	var claims []*cached
-	var claimed []plan
+func (j *job) claimAndEncode(batch []chunkPlan) error {
+	var claims []*cachedChunk
+	var claimed []chunkPlan
 	for _, p := range batch {
-		c := newCached(j.ID, j.role)
-		var mine plan
+		c := newCachedChunk(j.ID, j.role)
+		var mine chunkPlan
 		for _, m := range p.misses {
 			if m.pending = j.store.claim(m.object.Slot(), c, len(mine.misses)); m.pending == nil {
 				mine.misses = append(mine.misses, m)
 			}
 		}
 		if len(mine.misses) == len(p.misses) {
-			mine.part = p.part
+			mine.run = p.run
 		}
 		if len(mine.misses) > 0 {
 			defer j.store.complete(c, nil, nil)
@@ -154,7 +154,7 @@ func (j *job) claimAndEncode(batch []plan) error {
 	for i, data := range chunks {
 		var run []Object
 		if data.block != nil {
-			run, claims[i].digest = claimed[i].part.objects, claimed[i].part.digest
+			run, claims[i].digest = claimed[i].run.objects, claimed[i].run.digest
 		}
 		j.store.complete(claims[i], data, run)
 	}
@@ -162,7 +162,7 @@ func (j *job) claimAndEncode(batch []plan) error {
 }
 
 // makeChunks carries out the plans with one call of the encoder, and gives each miss its item.
-func (j *job) makeChunks(plans []plan) ([]*chunk, error) {
+func (j *job) makeChunks(plans []chunkPlan) ([]*chunk, error) {
 	var objects []runtime.Object
 	for _, p := range plans {
 		for _, m := range p.misses {
@@ -184,9 +184,9 @@ func (j *job) makeChunks(plans []plan) ([]*chunk, error) {
 	chunks := make([]*chunk, len(plans))
 	for i, p := range plans {
 		items := encoded[:len(p.misses)]
-		if encoded = encoded[len(items):]; p.part != nil && !slices.ContainsFunc(items, outreachesDeflate) {
+		if encoded = encoded[len(items):]; p.run != nil && !slices.ContainsFunc(items, exceedsDeflateWindow) {
 			chunks[i] = newBlock(items, j.Separator)
-			p.part.whole, p.part.items = chunks[i], nil
+			p.run.whole, p.run.items = chunks[i], nil
 		} else {
 			chunks[i] = newChunk(items)
 		}
@@ -205,18 +205,18 @@ func (j *job) encode(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte,
 	return encoded, err
 }
 
-// makeBlocks turns the parts' items into blocks, unless another job does.
+// makeBlocks turns the runs' items into blocks, unless another job does.
 func (j *job) makeBlocks(ctx context.Context) error {
-	var missing []*part
-	for i := range j.parts {
-		if j.parts[i].whole == nil {
-			missing = append(missing, &j.parts[i])
+	var missing []*encodedRun
+	for i := range j.runs {
+		if j.runs[i].whole == nil {
+			missing = append(missing, &j.runs[i])
 		}
 	}
 	pending := make([]*ref, len(missing))
-	err := spread(len(missing), func(i int) (err error) {
+	err := inParallel(len(missing), func(i int) (err error) {
 		p := missing[i]
-		c, run := newCached(j.ID, p.blockRole()), p.objects
+		c, run := newCachedChunk(j.ID, p.blockRole()), p.objects
 		if c.digest = p.digest; p.partial {
 			run = nil
 		}
@@ -252,18 +252,18 @@ func (j *job) deflate(items []item) (*chunk, error) {
 // fewer than the cores, so that a crowd of requests decodes little more than a batch each.
 var helpers atomic.Int64
 
-// spread calls do(0) to do(n-1), on the caller's goroutine and on any helpers that are to be had.
-func spread(n int, do func(i int) error) error {
-	hired := 0
-	for ; hired < n-1; hired++ {
+// inParallel calls do(0) to do(n-1), on the caller's goroutine and on any helpers that are to be had.
+func inParallel(n int, do func(i int) error) error {
+	started := 0
+	for ; started < n-1; started++ {
 		if helpers.Add(1) >= int64(goruntime.GOMAXPROCS(0)) {
 			helpers.Add(-1)
 			break
 		}
 	}
-	defer helpers.Add(-int64(hired))
+	defer helpers.Add(-int64(started))
 	errs := make([]error, n)
-	worker.For(n, 1+hired, func(i int) {
+	worker.For(n, 1+started, func(i int) {
 		// A panic in an encoder costs the server one request. On a helper it would end the process.
 		defer func() {
 			if cause := recover(); cause != nil {

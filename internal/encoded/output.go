@@ -27,18 +27,18 @@ type Output struct {
 	gzip   bool
 	member gzipjoin.Member
 	size   int64
-	held   *gathered // nil if there is nothing
+	held   *outputBuffers // nil if there is nothing
 	err    error
 }
 
-// gathered is what an Output has yet to write.
-type gathered struct {
+// outputBuffers is what an Output has yet to write.
+type outputBuffers struct {
 	wire bytes.Buffer
-	// loose follows wire, and has yet to be compressed.
-	loose bytes.Buffer
+	// uncompressed follows wire, and has yet to be compressed.
+	uncompressed bytes.Buffer
 }
 
-var gatherings = sync.Pool{New: func() any { return new(gathered) }}
+var outputBufferPool = sync.Pool{New: func() any { return new(outputBuffers) }}
 
 // NewOutput returns an output that has written nothing.
 func NewOutput(w io.Writer, gzip bool) *Output { return &Output{w: w, gzip: gzip} }
@@ -62,16 +62,16 @@ func (o *Output) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (o *Output) gathered() *gathered {
+func (o *Output) buffers() *outputBuffers {
 	if o.held == nil {
-		o.held = gatherings.Get().(*gathered)
+		o.held = outputBufferPool.Get().(*outputBuffers)
 	}
 	return o.held
 }
 
 func (o *Output) add(p []byte) {
-	if g := o.gathered(); o.gzip {
-		g.loose.Write(p)
+	if g := o.buffers(); o.gzip {
+		g.uncompressed.Write(p)
 	} else {
 		g.wire.Write(p)
 	}
@@ -92,16 +92,16 @@ func (o *Output) addItem(r *reader, it item) {
 
 // wire returns the buffer for the next bytes as they go to the client.
 func (o *Output) wire() *bytes.Buffer {
-	g := o.gathered()
-	if g.loose.Len() > 0 {
-		o.member.Add(&g.wire, g.loose.Bytes())
-		g.loose.Reset()
+	g := o.buffers()
+	if g.uncompressed.Len() > 0 {
+		o.member.Add(&g.wire, g.uncompressed.Bytes())
+		g.uncompressed.Reset()
 	}
 	return &g.wire
 }
 
 func (o *Output) added(n int) {
-	if o.size += int64(n); o.held.wire.Len()+o.held.loose.Len() >= writeSize {
+	if o.size += int64(n); o.held.wire.Len()+o.held.uncompressed.Len() >= writeSize {
 		_ = o.Flush() // the error is kept
 	}
 }
@@ -116,8 +116,8 @@ func (o *Output) Flush() error {
 			o.err = fmt.Errorf("%w: %w", ErrWrite, err)
 		}
 	}
-	if g := o.held; o.err == nil && g.wire.Cap()+g.loose.Cap() <= 8*writeSize {
-		gatherings.Put(g)
+	if g := o.held; o.err == nil && g.wire.Cap()+g.uncompressed.Cap() <= 8*writeSize {
+		outputBufferPool.Put(g)
 	}
 	o.held = nil
 	return o.err

@@ -6,7 +6,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/gzipjoin"
 )
 
-// Relay takes the deflated form of a frame past the server's handler, which knows only the plain one, to
+// Relay takes the deflated bytes of a frame past the server's handler, which knows only the plain ones, to
 // the Output that compresses the watch. The zero value is ready for use.
 type Relay struct{ passing atomic.Pointer[relayed] }
 

@@ -10,9 +10,9 @@ import (
 )
 
 const (
-	// reach is how many neighbours on each side decide whether a run starts at an object. Runs are
+	// runWindow is how many neighbours on each side decide whether a run starts at an object. Runs are
 	// about twice as long. Longer ones deflate better, and cost more to make again after a change.
-	reach = 12
+	runWindow = 12
 	// These bound the weight of a run or a chunk, of what is decoded at once, and of a stage. Each
 	// holds at least one object, however heavy.
 	runWeight   = 2 << 20
@@ -90,13 +90,13 @@ func Batches(objects iter.Seq[Object], maxWeight int) iter.Seq2[[]Object, int] {
 	return split(objects, weigh, maxWeight, math.MaxInt)
 }
 
-// runs starts one at each object whose hash is the least within reach on both sides, so pages and
+// runs starts one at each object whose hash is the least within runWindow on both sides, so pages and
 // namespaces agree on all but their first and last. A stretch that is too heavy makes several.
 func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 	return func(yield func(run) bool) {
 		emit := func(stretch []Object, partial bool) bool {
-			for part, weight := range divide(stretch, weigh, math.MaxInt) {
-				if !yield(run{objects: part, weight: weight, digest: digestOf(part), partial: partial}) {
+			for piece, weight := range splitEvenly(stretch, weigh, math.MaxInt) {
+				if !yield(run{objects: piece, weight: weight, digest: digestOf(piece), partial: partial}) {
 					return false
 				}
 			}
@@ -104,15 +104,15 @@ func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 		}
 		var (
 			pending []Object
-			hashes  [2*reach + 1]uint64 // of the latest objects, as a ring
+			hashes  [2*runWindow + 1]uint64 // of the latest objects, as a ring
 		)
 		seen, first := 0, true
 		for o := range objects {
 			pending, hashes[seen%len(hashes)] = append(pending, o), maphash.String(seed, o.Key())
-			if seen++; seen < len(hashes) || hashes[(seen-1-reach)%len(hashes)] != slices.Min(hashes[:]) {
+			if seen++; seen < len(hashes) || hashes[(seen-1-runWindow)%len(hashes)] != slices.Min(hashes[:]) {
 				continue
 			}
-			end := len(pending) - 1 - reach
+			end := len(pending) - 1 - runWindow
 			if !emit(pending[:end], filtered || first) {
 				return
 			}
@@ -122,9 +122,9 @@ func runs(objects iter.Seq[Object], filtered bool) iter.Seq[run] {
 	}
 }
 
-// divide is split for a slice, except that a short last piece takes over from the one before, as far
+// splitEvenly is split for a slice, except that a short last piece takes over from the one before, as far
 // as runWeight allows: one or two large objects by themselves would not shrink enough to be kept.
-func divide[T any](all []T, weigh func(T) int, maxLen int) iter.Seq2[[]T, int] {
+func splitEvenly[T any](all []T, weigh func(T) int, maxLen int) iter.Seq2[[]T, int] {
 	return func(yield func([]T, int) bool) {
 		left := len(all)
 		for piece, weight := range split(slices.Values(all), weigh, runWeight, maxLen) {

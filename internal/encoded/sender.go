@@ -41,7 +41,7 @@ func (s Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error)
 		return 0, err
 	}
 	size := 0
-	for _, p := range j.parts {
+	for _, p := range j.runs {
 		if p.whole != nil {
 			size += len(j.Separator) + p.whole.block.Size()
 		}
@@ -52,23 +52,23 @@ func (s Sender) Size(ctx context.Context, stage Stage, gzip bool) (int64, error)
 	return int64(size), nil
 }
 
-// Send writes lead, and then the stage's objects with separators between them. It writes nothing unless it has them all.
-func (s Sender) Send(ctx context.Context, lead string, stage Stage, out *Output) error {
+// Send writes prefix, and then the stage's objects with separators between them. It writes nothing unless it has them all.
+func (s Sender) Send(ctx context.Context, prefix string, stage Stage, out *Output) error {
 	j := s.job(stage, out.gzip)
 	err := j.loadItems(ctx, out.gzip)
 	if err == nil && out.gzip {
 		err = j.makeBlocks(ctx)
 	}
 	if err == nil && s.Meter.Sending(stage.Len()) {
-		err = j.check(j.parts[rand.IntN(len(j.parts))])
+		err = j.check(j.runs[rand.IntN(len(j.runs))])
 	}
 	if err != nil {
 		return err
 	}
 	r := getReader()
 	defer putReader(r)
-	separator, between := []byte(lead), []byte(j.Separator)
-	for _, p := range j.parts {
+	separator, between := []byte(prefix), []byte(j.Separator)
+	for _, p := range j.runs {
 		if p.whole != nil {
 			out.add(separator)
 			out.addBlock(p.whole.block)
@@ -89,7 +89,7 @@ func (s Sender) Send(ctx context.Context, lead string, stage Stage, out *Output)
 	return out.err
 }
 
-func (p *part) sizes(each func(int)) {
+func (p *encodedRun) sizes(each func(int)) {
 	if p.whole != nil {
 		for _, s := range p.whole.spans {
 			each(int(s.size))
@@ -106,13 +106,13 @@ func (s Sender) Read(ctx context.Context, store *Store, objects []Object, buf *b
 	if err := j.loadItems(ctx, false); err != nil {
 		return nil, err
 	}
-	return readAll(j.parts[0].items, buf)
+	return readAll(j.runs[0].items, buf)
 }
 
 func (s Sender) job(stage Stage, useBlocks bool) *job {
-	j := &job{Format: s.Format, store: stage.store, role: asItem, meter: s.Meter, parts: make([]part, len(stage.runs))}
+	j := &job{Format: s.Format, store: stage.store, role: asItem, meter: s.Meter, runs: make([]encodedRun, len(stage.runs))}
 	for i, r := range stage.runs {
-		j.parts[i].run = r
+		j.runs[i].run = r
 	}
 	if useBlocks {
 		j.findBlocks()
@@ -120,8 +120,8 @@ func (s Sender) job(stage Stage, useBlocks bool) *job {
 	return j
 }
 
-// check encodes one of the part's objects again, and looks for the result in what is about to be written.
-func (j *job) check(p part) error {
+// check encodes one of the run's objects again, and looks for the result in what is about to be written.
+func (j *job) check(p encodedRun) error {
 	i := rand.IntN(len(p.objects))
 	var scratch, kept bytes.Buffer
 	fresh, err := j.encode([]runtime.Object{p.objects[i].Object()}, &scratch)

@@ -16,8 +16,8 @@ const (
 	// keepRatio is the least by which a chunk of several objects must shrink to be kept, as it would
 	// otherwise be another copy of them in each format. Its first object has no neighbour to be
 	// compressed against, and gets an allowance.
-	keepRatio = 2
-	allowance = 2 << 10
+	keepRatio          = 2
+	firstItemAllowance = 2 << 10
 	// These are roughly what a cached chunk costs beside its bytes, and each reference to it.
 	chunkOverhead = 384
 	refOverhead   = 32
@@ -65,7 +65,7 @@ type Store struct {
 	budget *memory.Budget
 
 	mu             sync.Mutex // guards the fields below, changes to slots, and cached.slots
-	frames, shared *memory.LRU[*cached]
+	frames, shared *memory.LRU[*cachedChunk]
 	closed         bool
 }
 
@@ -74,17 +74,17 @@ type Slot struct{ refs atomic.Pointer[ref] }
 
 // ref is an object's place in a chunk, and an element of a list that never changes.
 type ref struct {
-	*cached
+	*cachedChunk
 	next  *ref
 	index int32
 	role  role
 }
 
 // retired is the list of a slot that takes no more chunks.
-var retired = &ref{cached: &cached{}}
+var retired = &ref{cachedChunk: &cachedChunk{}}
 
-// cached is a chunk in the store, or the promise of one.
-type cached struct {
+// cachedChunk is a chunk in the store, or the promise of one.
+type cachedChunk struct {
 	format string
 	role   role
 	digest [sha256.Size]byte // of a block's members
@@ -96,13 +96,13 @@ type cached struct {
 	transient weak.Pointer[chunk]
 
 	slots []*Slot // one for each ref
-	item  memory.Item[*cached]
+	item  memory.Item[*cachedChunk]
 }
 
 // NewStore returns an empty store, which charges the tracker.
 func NewStore(config Config, tracker *memory.Tracker) *Store {
 	s := &Store{config: config, budget: tracker.Budget}
-	open := func(kind memory.Kind) (lru *memory.LRU[*cached]) {
+	open := func(kind memory.Kind) (lru *memory.LRU[*cachedChunk]) {
 		account := tracker.Open(kind, func(target int64) { s.inSteps(func() bool { return lru.Shrink(target) }) })
 		return memory.NewLRU(account, config.Idle, s.remove)
 	}
@@ -155,7 +155,7 @@ func (s *Store) inSteps(step func() (more bool)) {
 	}
 }
 
-func (s *Store) lru(c *cached) *memory.LRU[*cached] {
+func (s *Store) lru(c *cachedChunk) *memory.LRU[*cachedChunk] {
 	if c.role.isFrame() {
 		return s.frames
 	}
@@ -171,12 +171,12 @@ func (slot *Slot) find(format string, role role) *ref {
 	return nil
 }
 
-func newCached(format string, role role) *cached {
-	return &cached{format: format, role: role, done: make(chan struct{})}
+func newCachedChunk(format string, role role) *cachedChunk {
+	return &cachedChunk{format: format, role: role, done: make(chan struct{})}
 }
 
 // peek returns the chunk, which is nil if it was lost, and whether its maker has finished.
-func (c *cached) peek() (_ *chunk, done bool) {
+func (c *cachedChunk) peek() (_ *chunk, done bool) {
 	select {
 	case <-c.done:
 		if c.kept != nil {
@@ -195,7 +195,7 @@ func (s *Store) load(r *ref) *chunk {
 	}
 	data, _ := r.peek()
 	if data != nil {
-		s.lru(r.cached).Touch(&r.item)
+		s.lru(r.cachedChunk).Touch(&r.item)
 	}
 	return data
 }
@@ -211,7 +211,7 @@ func (s *Store) await(ctx context.Context, r *ref) (*chunk, error) {
 }
 
 // claim links the slot to a new chunk and returns nil, or returns the ref to one that will do as well.
-func (s *Store) claim(slot *Slot, c *cached, index int) *ref {
+func (s *Store) claim(slot *Slot, c *cachedChunk, index int) *ref {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if other := slot.find(c.format, c.role); other != nil && (c.role < asBlock || other.digest == c.digest) {
@@ -227,14 +227,14 @@ func (s *Store) claim(slot *Slot, c *cached, index int) *ref {
 
 // complete ends a claim, with a chunk or without. It does nothing the second time. run is the members
 // of a block that is to last, which takes the place of their items so that a format is held once.
-func (s *Store) complete(c *cached, data *chunk, run []Object) {
+func (s *Store) complete(c *cachedChunk, data *chunk, run []Object) {
 	if _, done := c.peek(); done {
 		return
 	}
 	size := chunkOverhead
 	switch {
 	case data == nil:
-	case c.role.isFrame() || !s.config.Confidential && data.memory() <= data.size()/keepRatio+allowance:
+	case c.role.isFrame() || !s.config.Confidential && data.memory() <= data.size()/keepRatio+firstItemAllowance:
 		c.kept, size = data, size+data.memory()
 	default:
 		c.transient = weak.Make(data)
@@ -259,10 +259,10 @@ func (s *Store) complete(c *cached, data *chunk, run []Object) {
 }
 
 // link puts c in the place of the slot's chunk of that format and role. It needs mu, as do the two below.
-func (s *Store) link(slot *Slot, c *cached, role role, index int) {
+func (s *Store) link(slot *Slot, c *cachedChunk, role role, index int) {
 	if slot.refs.Load() != retired {
 		s.unlink(slot, func(r *ref) bool { return r.role == role && r.format == c.format })
-		slot.refs.Store(&ref{cached: c, next: slot.refs.Load(), index: int32(index), role: role})
+		slot.refs.Store(&ref{cachedChunk: c, next: slot.refs.Load(), index: int32(index), role: role})
 		c.slots = append(c.slots, slot)
 	}
 }
@@ -277,20 +277,20 @@ func (s *Store) unlink(slot *Slot, unwanted func(*ref) bool) {
 		if unwanted(r) {
 			i := slices.Index(r.slots, slot)
 			if r.slots = slices.Delete(r.slots, i, i+1); len(r.slots) == 0 {
-				s.lru(r.cached).Remove(&r.item)
+				s.lru(r.cachedChunk).Remove(&r.item)
 			}
 			return rest
 		}
 		if rest != r.next {
-			r = &ref{cached: r.cached, next: rest, index: r.index, role: r.role}
+			r = &ref{cachedChunk: r.cachedChunk, next: rest, index: r.index, role: r.role}
 		}
 		return r
 	}
 	slot.refs.Store(without(slot.refs.Load()))
 }
 
-func (s *Store) remove(c *cached) {
+func (s *Store) remove(c *cachedChunk) {
 	for len(c.slots) > 0 {
-		s.unlink(c.slots[0], func(r *ref) bool { return r.cached == c })
+		s.unlink(c.slots[0], func(r *ref) bool { return r.cachedChunk == c })
 	}
 }

@@ -26,13 +26,13 @@ type batchEncoder struct {
 	around envelope.Envelope
 }
 
-// filler returns the objects of a batch that has reached a store.
-type filler func(*Resource) []runtime.Object
+// batchObjects returns the objects of a batch that has reached a store.
+type batchObjects func(*Resource) []runtime.Object
 
 // batch is one such request.
 type batch struct {
-	fill   filler
-	finish func(apilist.Items) error
+	objects batchObjects
+	finish  func(apilist.Items) error
 	// reached is the store that answers. Whatever else is listed with the batch's context, as a Table's
 	// convertor may do, is no part of it.
 	reached atomic.Pointer[Resource]
@@ -52,7 +52,7 @@ func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, er
 	b.reached.Store(r)
 	items, err := apilist.Of(list)
 	if err == nil {
-		err = items.Set(b.fill(r))
+		err = items.Set(b.objects(r))
 	}
 	if err != nil {
 		return true, err
@@ -63,26 +63,26 @@ func (r *Resource) FillBatch(ctx context.Context, list runtime.Object) (bool, er
 // encodeToKeep is an encoded.Encoder. The conversion of a list is free to sort it, and then bytes would be
 // filed under the wrong object.
 func (e batchEncoder) encodeToKeep(objects []runtime.Object, scratch *bytes.Buffer) ([][]byte, error) {
-	return e.encodeInOrder(objects, scratch, func(item []byte, m mark) bool { return bytes.Contains(item, []byte(m.version)) })
+	return e.encodeInOrder(objects, scratch, func(item []byte, m objectID) bool { return bytes.Contains(item, []byte(m.version)) })
 }
 
-// mark is what an object's item can be told by.
-type mark struct{ name, version string }
+// objectID is what an object's item can be told by.
+type objectID struct{ name, version string }
 
 var errOutOfOrder = fmt.Errorf("%w: its items are not its objects in order", envelope.ErrShape)
 
-// encodeInOrder returns errOutOfOrder unless each object has one item, in its place, that bears its mark.
-func (e batchEncoder) encodeInOrder(objects []runtime.Object, body *bytes.Buffer, bears func(item []byte, m mark) bool) ([][]byte, error) {
-	marks := make([]mark, len(objects))
+// encodeInOrder returns errOutOfOrder unless each object has one item, in its place, that matches its ID.
+func (e batchEncoder) encodeInOrder(objects []runtime.Object, body *bytes.Buffer, matches func(item []byte, m objectID) bool) ([][]byte, error) {
+	ids := make([]objectID, len(objects))
 	for i, obj := range objects {
 		object, err := meta.Accessor(obj)
 		if err != nil {
 			return nil, err
 		}
-		marks[i] = mark{object.GetName(), object.GetResourceVersion()}
+		ids[i] = objectID{object.GetName(), object.GetResourceVersion()}
 	}
 	items, err := e.encode(objects, body)
-	if err == nil && !slices.EqualFunc(items, marks, bears) {
+	if err == nil && !slices.EqualFunc(items, ids, matches) {
 		return nil, errOutOfOrder
 	}
 	return items, err
@@ -93,8 +93,8 @@ func (e batchEncoder) encode(objects []runtime.Object, body *bytes.Buffer) ([][]
 	return e.encodeWith(body, func(*Resource) []runtime.Object { return objects })
 }
 
-func (e batchEncoder) encodeWith(body *bytes.Buffer, fill filler) ([][]byte, error) {
-	redefined, err := e.serve(body, fill)
+func (e batchEncoder) encodeWith(body *bytes.Buffer, objects batchObjects) ([][]byte, error) {
+	redefined, err := e.serve(body, objects)
 	if err != nil {
 		return nil, err
 	}
@@ -107,8 +107,8 @@ func (e batchEncoder) encodeWith(body *bytes.Buffer, fill filler) ([][]byte, err
 }
 
 // serve has a list written to body, and reports whether that went through another store.
-func (e batchEncoder) serve(body *bytes.Buffer, fill filler) (redefined bool, err error) {
-	x, b := e.list.x, &batch{fill: fill, finish: e.list.Finish}
+func (e batchEncoder) serve(body *bytes.Buffer, objects batchObjects) (redefined bool, err error) {
+	x, b := e.list.x, &batch{objects: objects, finish: e.list.Finish}
 	response := &recorder{Buffer: body, header: http.Header{}}
 	upstream.ServeUncounted(x.api, response, upstream.BatchRequest(context.WithValue(x.req.Context(), batchKey{}, b), x.req, e.choice))
 	reached := b.reached.Load()
@@ -116,7 +116,7 @@ func (e batchEncoder) serve(body *bytes.Buffer, fill filler) (redefined bool, er
 		return false, fmt.Errorf("%w: status %d", encoded.ErrNoEncoder, response.status)
 	}
 	if redefined = reached != e.list.resource; redefined {
-		e.list.blameless.Store(true)
+		e.list.ignoreMismatch.Store(true)
 	}
 	if response.status != http.StatusOK {
 		return redefined, fmt.Errorf("the server could not encode a batch: status %d", response.status)

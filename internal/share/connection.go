@@ -34,13 +34,13 @@ func (c *connection) forget() {
 	c.w = nil
 }
 
-// atOnce is a deadline that has passed on any clock. For one that has not, HTTP/2 starts a timer, which the end
+// pastDeadline is a deadline that has passed on any clock. For one that has not, HTTP/2 starts a timer, which the end
 // of the response could overtake.
-var atOnce = time.Unix(1, 0)
+var pastDeadline = time.Unix(1, 0)
 
-// cut has the HTTP/2 stream reset, or the connection closed, unless the response is complete by the
+// resetAt has the HTTP/2 stream reset, or the connection closed, unless the response is complete by the
 // deadline. A Write that is blocked then fails. It reports whether that is settled.
-func cut(ctx context.Context, deadline time.Time) bool {
+func resetAt(ctx context.Context, deadline time.Time) bool {
 	c, ok := ctx.Value(connectionKey{}).(*connection)
 	if !ok {
 		return false
@@ -52,7 +52,7 @@ func cut(ctx context.Context, deadline time.Time) bool {
 
 // abort ends a response so that no client can take it for whole. The usual way would be audited as a panic.
 func abort(ctx context.Context) {
-	if !cut(ctx, atOnce) {
+	if !resetAt(ctx, pastDeadline) {
 		panic(http.ErrAbortHandler)
 	}
 }

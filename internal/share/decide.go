@@ -7,8 +7,8 @@ type outcome int
 
 const (
 	shared outcome = iota
-	// distrusted is for a resource whose shared bytes were found wrong.
-	distrusted
+	// stopped is for a resource whose shared bytes were found wrong.
+	stopped
 	// audited is for a request whose response body goes to the audit log.
 	audited
 	// otherFormat is for a Table, YAML, CBOR, indented JSON or a websocket. A list of these is cut into batches all the same.
@@ -30,13 +30,13 @@ type facts struct {
 	format           upstream.Format
 	auditsBody       bool
 	plain            bool
-	distrusted       bool
+	stopped          bool
 }
 
 func decide(f facts) outcome {
 	switch {
-	case f.distrusted:
-		return distrusted
+	case f.stopped:
+		return stopped
 	case !f.plain:
 		return notPlain
 	// Events are never audited, and never indented.

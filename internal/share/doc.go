@@ -19,8 +19,8 @@
 //
 // # A watch
 //
-// The initial events go through the watcher's channel in bundles (watch.go). The server's handler
-// offers its encoder to each bundle, which writes its events straight to the response. The
+// The initial events go through the watcher's channel in stages (watch.go). The server's handler
+// offers its encoder to each, which writes its events straight to the response. The
 // handler writes all later events itself, and for a gzip client they join the same member (watchwriter.go).
 // It does so on a small stack of its own, once the routers have returned (openwatch.go), and ends while the
 // watch is quiet (suspend.go).

@@ -61,7 +61,7 @@ func serveList(x exchange, req *http.Request, observer Observer) {
 
 	x.list = &listWriter{ResponseWriter: x.w, x: &x, observer: observer}
 	x.bind(upstream.AroundSerialization(ctx, x.list.serialize), req)
-	upstream.Withdrawable(func() { x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req) })
+	upstream.CatchExit(func() { x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(x.list), x.req) })
 	switch x.list.finish() {
 	case unsent:
 		x.list.taken.resource.metrics.SharedRead(repeated.String())

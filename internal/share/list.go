@@ -41,7 +41,7 @@ func (r *Resource) TakeList(ctx context.Context, s Selection) bool {
 	if x == nil || x.list == nil || x.info.Verb != "list" {
 		return false
 	}
-	outcome := r.judge(ctx, x)
+	outcome := r.outcomeOf(ctx, x)
 	if s.Store != nil {
 		r.metrics.SharedRead(outcome.String())
 		r.note(outcome)
@@ -54,7 +54,7 @@ func (r *Resource) TakeList(ctx context.Context, s Selection) bool {
 }
 
 // batchWeight is as much as any request may have the server encode at once.
-func (x *exchange) batchWeight() int { return int(memory.FreeLoan / x.bloat()) }
+func (x *exchange) batchWeight() int { return int(memory.FreeLoan / x.memoryFactor()) }
 
 func isOneBatch(objects iter.Seq[encoded.Object], weight int) bool {
 	for o := range objects {
@@ -71,9 +71,9 @@ type takenList struct {
 	x           *exchange
 	resource    *Resource
 	acceptsGzip bool
-	// blameless is set if a failure says nothing against the bytes that are kept: these are not, or a batch
+	// ignoreMismatch is set if a failure says nothing against the bytes that are kept: these are not, or a batch
 	// has reached another store, after an edit of the resource's definition.
-	blameless atomic.Bool
+	ignoreMismatch atomic.Bool
 
 	// These are set as the response takes shape.
 	parts   []part // that are still to be sent
@@ -95,9 +95,9 @@ func (l *takenList) answer(empty []byte) error {
 		encoder.choice = choice
 		l.parts = l.keptParts(l.sender(format.Accept, around.Traits().Separator, encoder.encodeToKeep))
 	} else {
-		l.blameless.Store(true)
+		l.ignoreMismatch.Store(true)
 		encoder.choice = upstream.ChoiceOf(l.x.req)
-		if l.parts, err = l.freshParts(ctx, encoder, mediaType); err != nil {
+		if l.parts, err = l.unkeptParts(ctx, encoder, mediaType); err != nil {
 			return err
 		}
 	}
@@ -126,7 +126,7 @@ func (l *takenList) send(ctx context.Context, encoder batchEncoder) error {
 
 	out := encoded.NewOutput(l, l.gzip)
 	if l.resource.unstructured && len(l.parts) > 1 {
-		err = l.sendWithReserve(ctx, encoder, head, out)
+		err = l.sendWithinBatch(ctx, encoder, head, out)
 	} else {
 		err = l.sendParts(ctx, around, head, out)
 	}
@@ -168,7 +168,7 @@ func (l *takenList) sendParts(ctx context.Context, around envelope.Envelope, hea
 		if err := context.Cause(ctx); err != nil {
 			return err
 		}
-		n, err := l.parts[0].send(ctx, l.lead(around), out)
+		n, err := l.parts[0].send(ctx, l.prefix(around), out)
 		if err != nil {
 			return err
 		}
@@ -178,18 +178,18 @@ func (l *takenList) sendParts(ctx context.Context, around envelope.Envelope, hea
 	return nil
 }
 
-// lead is what precedes the next item.
-func (l *takenList) lead(around envelope.Envelope) string {
+// prefix is what precedes the next item.
+func (l *takenList) prefix(around envelope.Envelope) string {
 	if l.items == 0 {
 		return ""
 	}
 	return around.Traits().Separator
 }
 
-// sendWithReserve is for a custom resource, which may cease to be served while the list is under way. So
+// sendWithinBatch is for a custom resource, which may cease to be served while the list is under way. So
 // the parts are sent from within one more batch, which has reached storage and waits there. If later ones
 // cannot, it takes all the objects that are left.
-func (l *takenList) sendWithReserve(ctx context.Context, encoder batchEncoder, head []byte, out *encoded.Output) error {
+func (l *takenList) sendWithinBatch(ctx context.Context, encoder batchEncoder, head []byte, out *encoded.Output) error {
 	var failure error
 	var body bytes.Buffer
 	reached, needed := false, false
@@ -202,7 +202,7 @@ func (l *takenList) sendWithReserve(ctx context.Context, encoder batchEncoder, h
 			needed = failure == nil
 		}
 		if !needed {
-			upstream.Withdraw()
+			upstream.ExitHandler()
 		}
 		return rest
 	})
@@ -214,7 +214,7 @@ func (l *takenList) sendWithReserve(ctx context.Context, encoder batchEncoder, h
 	case err != nil:
 		return err
 	}
-	l.items += writeItems(out, l.lead(encoder.around), encoder.around.Traits().Separator, items)
+	l.items += writeItems(out, l.prefix(encoder.around), encoder.around.Traits().Separator, items)
 	return out.Err()
 }
 

@@ -61,7 +61,7 @@ func (w *listWriter) serialize(write func()) {
 	}
 	w.answered, w.err = true, w.taken.answer(w.empty)
 	if w.err != nil && !w.x.socket.started.Load() && w.x.req.Context().Err() == nil {
-		upstream.Withdraw() // The request starts over, and is counted then.
+		upstream.ExitHandler() // The request starts over, and is counted then.
 	}
 	w.report(write, w.taken.written-len(w.empty))
 }
@@ -70,7 +70,7 @@ func (w *listWriter) serialize(write func()) {
 // of a Write reaches that count. So the list is written again, and the encoder is stopped at its next step.
 func (w *listWriter) report(write func(), more int) {
 	w.write = func() int {
-		w.write = func() int { upstream.Withdraw(); return 0 }
+		w.write = func() int { upstream.ExitHandler(); return 0 }
 		return more
 	}
 	// An encoder of the server's own may panic at such a result, which costs the client nothing by now.
@@ -93,13 +93,13 @@ func (w *listWriter) finish() ending {
 		return sent
 	}
 	ctx := w.x.req.Context()
-	w.taken.resource.failed(ctx, w.err, w.taken.blameless.Load())
+	w.taken.resource.failed(ctx, w.err, w.taken.ignoreMismatch.Load())
 	switch started := w.x.socket.started.Load(); {
 	case errors.Is(w.err, encoded.ErrWrite):
 		return sent
 	// A client that has left is no cause for a panic, even where there is no other way to abort.
 	case started && errors.Is(ctx.Err(), context.Canceled):
-		cut(ctx, atOnce)
+		resetAt(ctx, pastDeadline)
 		return sent
 	case started:
 		return broken

@@ -60,10 +60,10 @@ func (r *Resource) HoldDecoded(ctx context.Context, weight int64) error {
 	if !Filtered(ctx) {
 		return nil
 	}
-	return r.hold(ctx, weight*exchangeFrom(ctx).bloat())
+	return r.hold(ctx, weight*exchangeFrom(ctx).memoryFactor())
 }
 
-func (x *exchange) bloat() int64 { return int64(upstream.Bloat(x.req)) }
+func (x *exchange) memoryFactor() int64 { return int64(upstream.MemoryFactor(x.req)) }
 
 // IsLoopback is for requests that never wait, as the one whose turn it is may be waiting for them.
 func IsLoopback(ctx context.Context) bool { return userOf(ctx) == user.APIServerUser }

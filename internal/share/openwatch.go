@@ -46,9 +46,9 @@ func (o *openWatch) serve() {
 	handler, unrecorded := o.route(x.req)
 	switch {
 	case handler != nil && o.watcher != nil:
-		o.serveWithBreaks(handler)
+		o.serveSuspendable(handler)
 	case handler != nil:
-		passOn(<-start(x.req.Context(), handler))
+		repanic(<-start(x.req.Context(), handler))
 	}
 	if x.watch.finish(false); unrecorded {
 		o.unwinder.Record(x.req, x.info, x.watch.status, int(x.watch.sent.Load()))
@@ -57,7 +57,7 @@ func (o *openWatch) serve() {
 
 // route returns the handler, unless the routers have answered by themselves.
 func (o *openWatch) route(req *http.Request) (handler func(), unrecorded bool) {
-	passOn(<-start(req.Context(), func() {
+	repanic(<-start(req.Context(), func() {
 		handler, unrecorded = o.unwinder.Route(req, func() { o.x.api.ServeHTTP(responsewriter.WrapForHTTP1Or2(o.x.watch), req) })
 	}))
 	return handler, unrecorded
@@ -100,7 +100,7 @@ func reportEnd(ctx context.Context, ended chan<- any) {
 	ended <- cause
 }
 
-func passOn(panicked any) {
+func repanic(panicked any) {
 	if panicked != nil {
 		panic(panicked)
 	}

@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// probeLen is how many objects show whether a list can be cut.
-	probeLen = 8
+	// sampleLen is how many objects show whether a list can be cut.
+	sampleLen = 8
 	// batchTurn is many times what a batch takes.
 	batchTurn = 200 * time.Millisecond
 )
 
-// batchTurns is for the batches of all fresh parts, as the cores are the process's.
+// batchTurns is for the batches of all unkept parts, as the cores are the process's.
 var batchTurns = worker.NewTurns()
 
 // part is some consecutive objects of a list.
@@ -31,8 +31,8 @@ type part interface {
 	// size returns the length of their items, with a separator for each. hold says that there is room
 	// to hold on to those.
 	size(ctx context.Context, hold bool) (int64, error)
-	// send writes lead and the items, and returns their number. If it cannot get them all, it writes nothing.
-	send(ctx context.Context, lead string, out *encoded.Output) (int, error)
+	// send writes prefix and the items, and returns their number. If it cannot get them all, it writes nothing.
+	send(ctx context.Context, prefix string, out *encoded.Output) (int, error)
 }
 
 // keptPart is in a format whose bytes all clients share.
@@ -53,12 +53,12 @@ func (p keptPart) size(ctx context.Context, _ bool) (int64, error) {
 	return p.sender.Size(ctx, p.Stage, p.list.acceptsGzip)
 }
 
-func (p keptPart) send(ctx context.Context, lead string, out *encoded.Output) (int, error) {
-	return p.Len(), p.list.resource.send(ctx, p.sender, lead, p.Stage, out)
+func (p keptPart) send(ctx context.Context, prefix string, out *encoded.Output) (int, error) {
+	return p.Len(), p.list.resource.send(ctx, p.sender, prefix, p.Stage, out)
 }
 
-// freshPart is one batch, which is encoded for this client alone.
-type freshPart struct {
+// unkeptPart is one batch, which is encoded for this client alone.
+type unkeptPart struct {
 	objects   []encoded.Object
 	encode    itemEncoder
 	separator string
@@ -70,28 +70,28 @@ type freshPart struct {
 // itemEncoder returns parts of body.
 type itemEncoder func(ctx context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error)
 
-func (l *takenList) freshParts(ctx context.Context, encoder batchEncoder, mediaType string) (parts []part, err error) {
+func (l *takenList) unkeptParts(ctx context.Context, encoder batchEncoder, mediaType string) (parts []part, err error) {
 	objects, weight, traits := slices.Collect(l.Objects), l.x.batchWeight(), encoder.around.Traits()
 	sample := sampleOf(objects, weight)
 	scratch := encoded.GetBuffer()
 	defer encoded.PutBuffer(scratch)
-	items, err := encoder.probe(sample, scratch)
+	items, err := encoder.encodeSample(sample, scratch)
 	if err != nil {
 		return nil, err
 	}
-	encode := encoder.encodeFresh
+	encode := encoder.encodeAnew
 	if traits.Table && !traits.Indented && mediaType == runtime.ContentTypeJSON {
 		encode = l.rowEncoder(ctx, encoder, sample, items)
 	}
 	for batch := range encoded.Batches(slices.Values(objects), weight) {
-		parts = append(parts, &freshPart{objects: batch, encode: encode, separator: traits.Separator})
+		parts = append(parts, &unkeptPart{objects: batch, encode: encode, separator: traits.Separator})
 	}
 	return parts, nil
 }
 
 // sampleOf returns a few objects from all over the list.
 func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
-	n := min(probeLen, len(objects))
+	n := min(sampleLen, len(objects))
 	for i := 0; i < n && (i < 2 || weight > 0); i++ {
 		sample = append(sample, objects[i*(len(objects)-1)/max(n-1, 1)])
 		weight -= sample[i].Weight()
@@ -99,12 +99,12 @@ func sampleOf(objects []encoded.Object, weight int) (sample []encoded.Object) {
 	return sample
 }
 
-// probe returns the items of a sample, and fails unless each object has one, in its place. A
+// encodeSample returns the items of a sample, and fails unless each object has one, in its place. A
 // conversion is free to sort a list, as the Table of flow schemas does, and then it cannot be cut.
 // The first object comes again at the end, where a sort would not leave it unless all of these rank alike.
-func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
+func (e batchEncoder) encodeSample(sample []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
 	e.choice = e.choice.WithRows(metav1.IncludeMetadata)
-	items, err := e.encodeInOrder(decode(slices.Concat(sample, sample[:1])), body, func(item []byte, m mark) bool {
+	items, err := e.encodeInOrder(decode(slices.Concat(sample, sample[:1])), body, func(item []byte, m objectID) bool {
 		return bytes.Contains(item, []byte(m.name)) && bytes.Contains(item, []byte(m.version))
 	})
 	if err != nil {
@@ -113,7 +113,7 @@ func (e batchEncoder) probe(sample []encoded.Object, body *bytes.Buffer) ([][]by
 	return items[:len(sample)], nil
 }
 
-func (e batchEncoder) encodeFresh(_ context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
+func (e batchEncoder) encodeAnew(_ context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
 	return e.encode(decode(objects), body)
 }
 
@@ -125,10 +125,10 @@ func decode(objects []encoded.Object) []runtime.Object {
 	return decoded
 }
 
-func (p *freshPart) Len() int                          { return len(p.objects) }
-func (p *freshPart) Objects() iter.Seq[encoded.Object] { return slices.Values(p.objects) }
+func (p *unkeptPart) Len() int                          { return len(p.objects) }
+func (p *unkeptPart) Objects() iter.Seq[encoded.Object] { return slices.Values(p.objects) }
 
-func (p *freshPart) load(ctx context.Context) error {
+func (p *unkeptPart) load(ctx context.Context) error {
 	if p.body != nil {
 		return nil
 	}
@@ -142,12 +142,12 @@ func (p *freshPart) load(ctx context.Context) error {
 	return err
 }
 
-func (p *freshPart) drop() {
+func (p *unkeptPart) drop() {
 	encoded.PutBuffer(p.body)
 	p.body, p.items = nil, nil
 }
 
-func (p *freshPart) size(ctx context.Context, hold bool) (size int64, err error) {
+func (p *unkeptPart) size(ctx context.Context, hold bool) (size int64, err error) {
 	if err := p.load(ctx); err != nil {
 		return 0, err
 	}
@@ -160,17 +160,17 @@ func (p *freshPart) size(ctx context.Context, hold bool) (size int64, err error)
 	return size, nil
 }
 
-func (p *freshPart) send(ctx context.Context, lead string, out *encoded.Output) (int, error) {
+func (p *unkeptPart) send(ctx context.Context, prefix string, out *encoded.Output) (int, error) {
 	if err := p.load(ctx); err != nil {
 		return 0, err
 	}
 	defer p.drop()
-	return writeItems(out, lead, p.separator, p.items), out.Err()
+	return writeItems(out, prefix, p.separator, p.items), out.Err()
 }
 
 // writeItems returns their number, and leaves any error in out.
-func writeItems(out *encoded.Output, lead, separator string, items [][]byte) int {
-	before, between := []byte(lead), []byte(separator)
+func writeItems(out *encoded.Output, prefix, separator string, items [][]byte) int {
+	before, between := []byte(prefix), []byte(separator)
 	for _, item := range items {
 		_, _ = out.Write(before)
 		_, _ = out.Write(item)

@@ -15,7 +15,7 @@ func TestDecide(t *testing.T) {
 	}{
 		{facts{plain: true, format: compact}, shared},
 		{facts{format: compact}, notPlain},
-		{facts{plain: true, format: compact, distrusted: true}, distrusted},
+		{facts{plain: true, format: compact, stopped: true}, stopped},
 		{facts{plain: true}, otherFormat},
 		{facts{plain: true, format: indented}, otherFormat},
 		{facts{plain: true, format: compact, auditsBody: true}, audited},
@@ -46,7 +46,7 @@ func TestWhyNotShared(t *testing.T) {
 		{[]outcome{notPlain, otherFormat}, "registry"},
 		{[]outcome{audited, otherFormat}, "audit"},
 		{[]outcome{shared, otherFormat, audited, notPlain}, ""},
-		{[]outcome{shared, distrusted}, "differ"},
+		{[]outcome{shared, stopped}, "differ"},
 	} {
 		var r Resource
 		for _, o := range c.outcomes {

@@ -15,8 +15,8 @@ import (
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
 
-// errDistrusted ends the responses that are under way when a mismatch is found.
-var errDistrusted = errors.New("the resource has stopped sharing bytes")
+// errStopped ends the responses that are under way when a mismatch is found.
+var errStopped = errors.New("the resource has stopped sharing bytes")
 
 // Resource is the sharing of one store. It outlasts the store's caches, and needs no closing.
 type Resource struct {
@@ -25,7 +25,7 @@ type Resource struct {
 	checkEvery   int64
 
 	sent atomic.Int64
-	// seen has a bit for each outcome that lists have had, and for distrusted once a mismatch has ended sharing.
+	// seen has a bit for each outcome that lists have had, and for stopped once a mismatch has ended sharing.
 	seen atomic.Uint32
 }
 
@@ -40,13 +40,13 @@ func (r *Resource) note(o outcome) bool { return r.seen.Or(1<<o)&(1<<o) == 0 }
 func (r *Resource) saw(o outcome) bool  { return r.seen.Load()&(1<<o) != 0 }
 
 // Distrusted reports whether a mismatch has ended sharing.
-func (r *Resource) Distrusted() bool { return r.saw(distrusted) }
+func (r *Resource) Distrusted() bool { return r.saw(stopped) }
 
 // WhyNotShared says why no list is served from shared bytes, or nothing if some are. What one client
 // asks for, such as a Table, cannot hide that others are served, nor a cause that is the server's.
 func (r *Resource) WhyNotShared() string {
 	switch {
-	case r.saw(distrusted):
+	case r.saw(stopped):
 		return "shared bytes were found to differ from the encoder's"
 	case r.saw(shared):
 		return ""
@@ -60,14 +60,14 @@ func (r *Resource) WhyNotShared() string {
 	return "the cache has served no list with items yet"
 }
 
-// judge says how a request may be served. It must run on the goroutine that called storage.
-func (r *Resource) judge(ctx context.Context, x *exchange) outcome {
+// outcomeOf says how a request may be served. It must run on the goroutine that called storage.
+func (r *Resource) outcomeOf(ctx context.Context, x *exchange) outcome {
 	watch, calls := x.watch != nil, upstream.ListCalls
 	if watch {
 		calls = upstream.WatchCalls
 	}
 	// Any code that is given the context can come here, from any goroutine, so x is only read.
-	f := facts{watch: watch, plain: upstream.IsPlain(calls), distrusted: r.Distrusted()}
+	f := facts{watch: watch, plain: upstream.IsPlain(calls), stopped: r.Distrusted()}
 	if f.plain {
 		f.websocket = watch && wsstream.IsWebSocketRequest(x.req)
 		f.format = upstream.Negotiate(x.req, r.unstructured, upstream.UsualMediaTypes()...)
@@ -76,26 +76,26 @@ func (r *Resource) judge(ctx context.Context, x *exchange) outcome {
 	return decide(f)
 }
 
-// send writes a stage, unless the resource is distrusted by now.
-func (r *Resource) send(ctx context.Context, sender encoded.Sender, lead string, stage encoded.Stage, out *encoded.Output) error {
+// send writes a stage, unless the resource has stopped sharing by now.
+func (r *Resource) send(ctx context.Context, sender encoded.Sender, prefix string, stage encoded.Stage, out *encoded.Output) error {
 	if r.Distrusted() {
-		return errDistrusted
+		return errStopped
 	}
-	return sender.Send(ctx, lead, stage, out)
+	return sender.Send(ctx, prefix, stage, out)
 }
 
 // failed ends sharing if err shows that it cannot be relied on. No client can bring that about: a
 // format with another layout is just not shared, and a mismatch does not count if the caller says so.
-func (r *Resource) failed(ctx context.Context, err error, blameless bool) {
+func (r *Resource) failed(ctx context.Context, err error, ignoreMismatch bool) {
 	logger := klog.FromContext(ctx).WithName("crowsnest").WithValues("resource", r.metrics.String())
 	is := func(target error) bool { return errors.Is(err, target) }
 	switch mismatch := is(encoded.ErrMismatch) || is(envelope.ErrShape); {
-	case mismatch && !blameless:
-		if r.note(distrusted) {
+	case mismatch && !ignoreMismatch:
+		if r.note(stopped) {
 			r.metrics.SharedMismatch()
 			logger.Error(err, "Stopped sharing bytes; the resource is encoded for each request from now on")
 		}
-	case mismatch, is(envelope.ErrLayout), is(encoded.ErrNoEncoder), is(errDistrusted), is(encoded.ErrWrite), ctx.Err() != nil:
+	case mismatch, is(envelope.ErrLayout), is(encoded.ErrNoEncoder), is(errStopped), is(encoded.ErrWrite), ctx.Err() != nil:
 		logger.V(4).Info("Gave up a response from shared bytes", "cause", err)
 	default:
 		logger.Error(err, "Could not serve a response from shared bytes")

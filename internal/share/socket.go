@@ -69,6 +69,6 @@ func (s *socket) ended() {
 
 // drop does not wait for the handler to let go of its memory, as even a reset can be stuck behind an unread socket.
 func (s *socket) drop(grace time.Duration) {
-	cut(s.ctx, time.Now().Add(grace))
+	resetAt(s.ctx, time.Now().Add(grace))
 	s.loan.End()
 }

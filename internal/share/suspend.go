@@ -68,7 +68,7 @@ func (r *Resource) OpenWatch(ctx context.Context) (Opening, watch.Interface, err
 	case resuming && (o == nil || o.resource != r):
 		return Opening{}, nil, errNotResumable
 	case resuming:
-		return Opening{}, borrowed{o.watcher}, nil
+		return Opening{}, unstoppable{o.watcher}, nil
 	// The routers of a custom resource may be gone by the time that its last events come.
 	case o == nil || r.unstructured || !upstream.HasStatelessEncoder(x.req):
 		return Opening{ctx: ctx}, nil, nil
@@ -93,21 +93,21 @@ func (o Opening) Keep(w Watcher) watch.Interface {
 		return w
 	}
 	o.open.watcher = w
-	return borrowed{w}
+	return unstoppable{w}
 }
 
-// borrowed is a watcher that its handler cannot stop.
-type borrowed struct{ watch.Interface }
+// unstoppable is a watcher that its handler cannot stop.
+type unstoppable struct{ watch.Interface }
 
-func (borrowed) Stop() {}
+func (unstoppable) Stop() {}
 
-// serveWithBreaks returns when the watch has ended.
-func (o *openWatch) serveWithBreaks(handler func()) {
+// serveSuspendable returns when the watch has ended.
+func (o *openWatch) serveSuspendable(handler func()) {
 	resumed := o.serveUntilQuiet(handler, true)
 	for resumed != nil {
 		since := time.Now()
 		o.x.watch.Flush()
-		if !upstream.AwaitInHandlersPlace(o.lifetime, o.x.req, o.x.info, resumed) {
+		if !upstream.AwaitWhileSuspended(o.lifetime, o.x.req, o.x.info, resumed) {
 			return
 		}
 		resumed = o.resume(time.Since(since) >= o.Quiet)
@@ -138,7 +138,7 @@ func (o *openWatch) serveUntilQuiet(handler func(), soon bool) (resumed <-chan s
 	for {
 		select {
 		case panicked := <-ended:
-			if passOn(panicked); !m.taken {
+			if repanic(panicked); !m.taken {
 				return nil
 			}
 			return resumed

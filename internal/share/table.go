@@ -31,13 +31,13 @@ type table struct {
 // rowEncoder takes the rows that the server has made of a sample.
 func (l *takenList) rowEncoder(ctx context.Context, whole batchEncoder, sample []encoded.Object, rows [][]byte) itemEncoder {
 	if l.Store == nil || l.Store.Confidential() || !whole.choice.RowsHaveMetadata() {
-		return whole.encodeFresh
+		return whole.encodeAnew
 	}
 	t := &table{whole: whole, cells: whole, store: l.Store, metadata: l.metadataSender()}
 	t.cells.choice = whole.choice.WithRows(metav1.IncludeNone)
 	items, err := t.metadata.Read(ctx, t.store, sample, new(bytes.Buffer))
 	if err != nil || !slices.EqualFunc(rows, items, func(row, item []byte) bool { return bytes.HasSuffix(row, []byte(objectMember+string(item)+rowEnd)) }) {
-		return whole.encodeFresh
+		return whole.encodeAnew
 	}
 	return t.encode
 }
@@ -64,17 +64,17 @@ func (l *takenList) metadataSender() encoded.Sender {
 
 func (t *table) encode(ctx context.Context, objects []encoded.Object, body *bytes.Buffer) ([][]byte, error) {
 	if t.gaveUp {
-		return t.whole.encodeFresh(ctx, objects, body)
+		return t.whole.encodeAnew(ctx, objects, body)
 	}
 	cells, metadata := encoded.GetBuffer(), encoded.GetBuffer()
 	defer encoded.PutBuffer(cells)
 	defer encoded.PutBuffer(metadata)
 	// Without its object, only a cell with the name tells whose a row is.
-	rows, err := t.cells.encodeInOrder(decode(objects), cells, func(row []byte, m mark) bool {
+	rows, err := t.cells.encodeInOrder(decode(objects), cells, func(row []byte, m objectID) bool {
 		return bytes.HasSuffix(row, []byte(objectMember+noObject+rowEnd)) && bytes.Contains(row, []byte(`"`+m.name+`"`))
 	})
 	if t.gaveUp = errors.Is(err, errOutOfOrder); t.gaveUp {
-		return t.whole.encodeFresh(ctx, objects, body)
+		return t.whole.encodeAnew(ctx, objects, body)
 	} else if err != nil {
 		return nil, err
 	}

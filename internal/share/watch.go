@@ -20,7 +20,7 @@ import (
 )
 
 // TakeGzip has the filter compress a watch that the server would, and then returns the way for its
-// events to bring their compressed form along. It must be called on the goroutine that called storage.
+// events to bring their compressed bytes along. It must be called on the goroutine that called storage.
 func TakeGzip(ctx context.Context, opts storage.ListOptions) *encoded.Relay {
 	x := exchangeFrom(ctx)
 	// The stack shows that this is the handler's goroutine, and that it has written nothing yet.
@@ -40,14 +40,14 @@ func (r *Resource) TakeWatch(ctx context.Context) func(context.Context, iter.Seq
 	if x == nil || x.watch == nil {
 		return nil
 	}
-	outcome := r.judge(ctx, x)
+	outcome := r.outcomeOf(ctx, x)
 	if r.metrics.SharedRead(outcome.String()); outcome != shared {
 		return nil
 	}
 	return func(ctx context.Context, stages iter.Seq[encoded.Stage], send func(watch.Event) error) (sent int, err error) {
 		for stage := range stages {
 			written := make(chan error, 1)
-			if err := send(watch.Event{Type: watch.Added, Object: &bundle{x: x, resource: r, stage: stage, written: written}}); err != nil {
+			if err := send(watch.Event{Type: watch.Added, Object: &initialEvents{x: x, resource: r, stage: stage, written: written}}); err != nil {
 				return sent, err
 			}
 			// The watch must not count as started, and give up its seats in priority and fairness,
@@ -67,23 +67,23 @@ func (r *Resource) TakeWatch(ctx context.Context) func(context.Context, iter.Seq
 	}
 }
 
-// bundle passes for the object of one ADDED event, and writes a stage of them. Only the server's
+// initialEvents passes for the object of one ADDED event, and writes a stage of them. Only the server's
 // HTTP handler gets one, and calls nothing but CacheEncode.
-type bundle struct {
+type initialEvents struct {
 	x        *exchange
 	resource *Resource
 	stage    encoded.Stage
 	written  chan<- error
 }
 
-var _ runtime.CacheableObject = (*bundle)(nil)
+var _ runtime.CacheableObject = (*initialEvents)(nil)
 
-func (b *bundle) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
-func (b *bundle) DeepCopyObject() runtime.Object   { return b }
-func (b *bundle) GetObject() runtime.Object        { return b }
+func (b *initialEvents) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (b *initialEvents) DeepCopyObject() runtime.Object   { return b }
+func (b *initialEvents) GetObject() runtime.Object        { return b }
 
 // CacheEncode implements runtime.CacheableObject. The identifier names the handler's encoder.
-func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
+func (b *initialEvents) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
 	ctx, out := b.x.req.Context(), b.x.watch.output()
 	var err error
 	if frame, known := upstream.Framers[b.x.w.Header().Get("Content-Type")]; known {
@@ -109,7 +109,7 @@ func (b *bundle) CacheEncode(id runtime.Identifier, encode func(runtime.Object, 
 
 // send records each event but the last in the server's metrics. The handler records one by itself, with
 // the size of what its framer has been given.
-func (b *bundle) send(ctx context.Context, format encoded.Format, overhead int, out *encoded.Output, framer io.Writer) error {
+func (b *initialEvents) send(ctx context.Context, format encoded.Format, overhead int, out *encoded.Output, framer io.Writer) error {
 	count, last := upstream.EventCounter(b.x.info), 0
 	sender := encoded.Sender{Format: format, Meter: (*meter)(b.resource), Sent: func(size int) {
 		if last > 0 {
@@ -125,7 +125,7 @@ func (b *bundle) send(ctx context.Context, format encoded.Format, overhead int, 
 }
 
 // encodeEach leaves all of the bytes to one event in the server's metrics.
-func (b *bundle) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
+func (b *initialEvents) encodeEach(encode func(runtime.Object, io.Writer) error, framer io.Writer) error {
 	for o := range b.stage.Objects() {
 		if err := encode(o.Object(), framer); err != nil {
 			return err

@@ -22,8 +22,8 @@ type watchWriter struct {
 	// status and sent are what the client has been given.
 	status int
 	sent   atomic.Int64
-	// astray is set while a suspended watch is routed again.
-	astray func()
+	// onResponse is set while a suspended watch is routed again.
+	onResponse func()
 }
 
 // An HTTP/2 connection keeps a buffer as large as the largest write that it has had. That is worth it for a long
@@ -49,8 +49,8 @@ func (w *wire) Write(p []byte) (written int, err error) {
 func (w *watchWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w *watchWriter) WriteHeader(status int) {
-	if w.astray != nil {
-		w.astray()
+	if w.onResponse != nil {
+		w.onResponse()
 	}
 	if w.status >= http.StatusOK { // Each new handler of a suspended watch starts with this.
 		return
@@ -82,11 +82,11 @@ func (w *watchWriter) discarding(f func()) {
 	w.discard = false
 }
 
-// rerouting keeps from the client whatever is answered during f, and tells astray of it.
-func (w *watchWriter) rerouting(astray, f func()) {
-	w.astray = astray
+// rerouting keeps from the client whatever is answered during f, and tells onResponse of it.
+func (w *watchWriter) rerouting(onResponse, f func()) {
+	w.onResponse = onResponse
 	w.discarding(f)
-	w.astray = nil
+	w.onResponse = nil
 }
 
 // Flush implements http.Flusher.
@@ -97,7 +97,7 @@ func (w *watchWriter) Flush() {
 	_ = http.NewResponseController(w.ResponseWriter).Flush()
 }
 
-// output returns where a bundle is to write.
+// output returns where the initial events are written.
 func (w *watchWriter) output() *encoded.Output {
 	if w.member != nil {
 		return w.member

@@ -88,9 +88,9 @@ func (f Format) Choice(req *http.Request, unstructured bool) (_ Choice, certain 
 	return Accepting(f.Accept), f.Accept != "" && !f.Pretty
 }
 
-// Bloat is about the memory that the server needs to answer with some objects, in multiples of their
+// MemoryFactor is about the memory that the server needs to answer with some objects, in multiples of their
 // decoded size. It builds indented JSON whole and twice, and YAML by way of JSON and two trees.
-func Bloat(req *http.Request) int {
+func MemoryFactor(req *http.Request) int {
 	if strings.Contains(req.Header.Get("Accept"), "yaml") {
 		return 32
 	}

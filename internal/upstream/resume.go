@@ -35,8 +35,8 @@ func ResumeRequest(ctx context.Context, watch *http.Request) *http.Request {
 // Resumes reports whether ctx is that of a ResumeRequest.
 func Resumes(ctx context.Context) bool { return ctx.Value(resumeKey{}) != nil }
 
-// AwaitInHandlersPlace waits as the handler does between two events. It reports whether the watch goes on.
-func AwaitInHandlersPlace(ctx context.Context, req *http.Request, info *request.RequestInfo, event <-chan struct{}) (goesOn bool) {
+// AwaitWhileSuspended waits as the handler does between two events. It reports whether the watch goes on.
+func AwaitWhileSuspended(ctx context.Context, req *http.Request, info *request.RequestInfo, event <-chan struct{}) (goesOn bool) {
 	var draining <-chan struct{}
 	if signals := request.ServerShutdownSignalFrom(ctx); signals != nil {
 		draining = signals.DrainingWatches()

@@ -33,17 +33,17 @@ func (s serialization) Track(serialize func()) {
 	s.DurationTracker.Track(func() { s.around(serialize) })
 }
 
-type withdrawal struct{}
+type handlerExit struct{}
 
-// Withdraw returns from the innermost call of Withdrawable on the caller's goroutine. A request whose
+// ExitHandler returns from the innermost call of CatchExit on the caller's goroutine. A request whose
 // handler is left in this way is in no metric.
-func Withdraw() { panic(withdrawal{}) }
+func ExitHandler() { panic(handlerExit{}) }
 
-// Withdrawable calls f, and reports whether that ended with Withdraw.
-func Withdrawable(f func()) (withdrawn bool) {
+// CatchExit calls f, and reports whether that ended with ExitHandler.
+func CatchExit(f func()) (exited bool) {
 	defer func() {
 		cause := recover()
-		if _, withdrawn = cause.(withdrawal); cause != nil && !withdrawn {
+		if _, exited = cause.(handlerExit); cause != nil && !exited {
 			panic(cause)
 		}
 	}()
@@ -55,7 +55,7 @@ func Withdrawable(f func()) (withdrawn bool) {
 func ServeUncounted(api http.Handler, w http.ResponseWriter, req *http.Request) {
 	ctx := AroundSerialization(request.WithLatencyTrackers(req.Context()), func(serialize func()) {
 		serialize()
-		Withdraw()
+		ExitHandler()
 	})
-	Withdrawable(func() { api.ServeHTTP(w, req.WithContext(ctx)) })
+	CatchExit(func() { api.ServeHTTP(w, req.WithContext(ctx)) })
 }

@@ -22,8 +22,8 @@ const (
 	customHandler  = "k8s.io/apiextensions-apiserver/pkg/apiserver.(*crdHandler).ServeHTTP"
 )
 
-// idleRouters start the names of the functions that need not see the end of a watch.
-var idleRouters = []string{
+// passiveRouters start the names of the functions that need not see the end of a watch.
+var passiveRouters = []string{
 	handlersPackage + "ListResource.",
 	"k8s.io/apiserver/pkg/endpoints.restfulListResource.",
 	"k8s.io/apiserver/pkg/endpoints/metrics.Instrument",
@@ -61,7 +61,7 @@ func NewUnwinder(ctx context.Context) *Unwinder {
 // labels of the request's metrics are certain. Those of a deprecated version, which has a warning, are not.
 func (u *Unwinder) Allow(info *request.RequestInfo, response func() http.Header) bool {
 	stack := callStack()
-	if !passesOnly(stack, WatchCalls, idleRouters) || info.Subresource != "" || strings.Contains(info.Path, "/"+info.APIVersion+"/watch/") {
+	if !passesOnly(stack, WatchCalls, passiveRouters) || info.Subresource != "" || strings.Contains(info.Path, "/"+info.APIVersion+"/watch/") {
 		return false
 	}
 	if header := response(); !u.resuming.Load() && (header.Get("Warning") != "" || header.Get("Content-Encoding") != "") {
@@ -83,7 +83,7 @@ func (u *Unwinder) Value(key any) any {
 	case *request.RequestInfo:
 		// The stack also shows that this is the handler's goroutine, to which the task belongs.
 		if resuming := u.resuming.Load(); (resuming || u.allowed.Load()) && calledNearBy(monitorRequest) && (resuming || u.task.Func != nil) {
-			Withdraw()
+			ExitHandler()
 		}
 	}
 	return value
@@ -95,7 +95,7 @@ func (u *Unwinder) Route(req *http.Request, routers func()) (serve func(), unrec
 	u.resuming.Store(Resumes(req.Context()))
 	defer u.resuming.Store(false)
 	defer u.allowed.Store(false)
-	unrecorded = Withdrawable(routers)
+	unrecorded = CatchExit(routers)
 	serve, u.task.Func = u.task.Func, nil
 	return serve, unrecorded
 }

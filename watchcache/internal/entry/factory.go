@@ -117,7 +117,7 @@ func (f *Factory) New(key string, revision int64, storedSize int, obj runtime.Ob
 	e.key = e.text[:len(key)]
 	switch {
 	case labelsStay || f.config.Unpacked:
-		e.packed = compact.Keep(obj)
+		e.packed = compact.KeepDecoded(obj)
 	case f.config.Confidential:
 		e.packed = f.packer.PackAlone(e.identity(), obj)
 	case other != nil && other.identity() == e.identity():
@@ -145,7 +145,7 @@ func NewUnreadable(key string, revision int64, stored []byte, err error) *Entry 
 func NewStandalone(key string, revision int64, obj runtime.Object) *Entry {
 	object := Meta(obj)
 	text := appendText(appendText(appendText([]byte(key), string(object.GetUID())), ""), "")
-	e := &Entry{text: string(appendValue(appendValue(text, object.GetNamespace(), key), object.GetName(), key)), revision: revision, packed: compact.Keep(obj)}
+	e := &Entry{text: string(appendValue(appendValue(text, object.GetNamespace(), key), object.GetName(), key)), revision: revision, packed: compact.KeepDecoded(obj)}
 	e.key = e.text[:len(key)]
 	return e
 }

@@ -27,7 +27,7 @@ func (s *Scratch) New(key string, revision int64, storedSize int, obj runtime.Ob
 	text := key + blankText
 	e := &Entry{text: text, key: text[:len(key)], revision: revision, storedSize: int64(storedSize)}
 	if s.stored += e.storedSize; s.unpacked || s.stored <= packFrom {
-		e.packed = compact.Keep(obj)
+		e.packed = compact.KeepDecoded(obj)
 	} else {
 		e.packed = s.packer.Pack(e.identity(), obj, nil)
 	}

@@ -132,7 +132,7 @@ func New(config Config) *Cache {
 	c.encoded = encoded.NewStore(encoded.Config{
 		Idle: config.EncodedIdle, Confidential: config.Confidential, FrameHits: metrics.FrameHits, FrameMisses: metrics.FrameMisses,
 	}, c.tracker)
-	evictHistory := func(target int64) { c.dropHistory(history.Over(target, time.Now())) }
+	evictHistory := func(target int64) { c.dropHistory(history.OverBytes(target, time.Now())) }
 	c.history = history.New(config.History, c.tracker.Open(memory.History, evictHistory), c.entries)
 	c.snapshots = snapshot.NewStore(snapshot.Config{
 		Declared: declared, Entries: c.entries, History: c.history, Tracker: c.tracker, Published: c.activity,
@@ -179,7 +179,7 @@ func (c *Cache) Apply(changes []Change, revision int64) error {
 		return err
 	}
 	c.config.Metrics.Received.Add(float64(len(events)))
-	if !c.dispatcher.Skip() {
+	if !c.dispatcher.SkipIfUnwatched() {
 		c.dispatching.Add(struct{}{})
 	}
 	for _, ev := range events {

@@ -62,7 +62,7 @@ func (f *fixture) remove(objects ...*thing) {
 
 // rest lets history expire.
 func (f *fixture) rest() {
-	time.Sleep(f.config.History.Window + 2*maxRest)
+	time.Sleep(f.config.History.Window + 2*maxIdleInterval)
 	synctest.Wait()
 }
 

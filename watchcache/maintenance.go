@@ -9,8 +9,8 @@ import (
 	"github.com/crowsnest/crowsnest/watchcache/internal/history"
 )
 
-// maxRest is the time between two rounds of maintenance in a quiet cache that holds something which ages.
-const maxRest = 5 * time.Second
+// maxIdleInterval is the time between two rounds of maintenance in a quiet cache that holds something which ages.
+const maxIdleInterval = 5 * time.Second
 
 // pendingWork is what a round of maintenance leaves for later ones.
 type pendingWork struct {
@@ -23,16 +23,16 @@ type pendingWork struct {
 }
 
 // pause returns the time until the next round if nothing happens, or zero if none is needed.
-func (o pendingWork) pause(tick, rest time.Duration) time.Duration {
-	if o.behind {
+func (w pendingWork) pause(tick, idleInterval time.Duration) time.Duration {
+	if w.behind {
 		return tick
 	}
 	var pause time.Duration
-	if o.untilBookmark > 0 {
-		pause = max(tick, o.untilBookmark-fanout.NoticeTicks*tick)
+	if w.untilBookmark > 0 {
+		pause = max(tick, w.untilBookmark-fanout.NoticeTicks*tick)
 	}
-	if o.aging && (pause == 0 || rest < pause) {
-		pause = max(tick, rest)
+	if w.aging && (pause == 0 || idleInterval < pause) {
+		pause = max(tick, idleInterval)
 	}
 	return pause
 }
@@ -63,7 +63,7 @@ func (c *Cache) maintain() {
 		}
 		now := time.Now()
 		woken, due = c.activity, time.Time{}
-		if pause := c.round(now).pause(tick, min(maxRest, c.config.History.Window, c.config.EncodedIdle/4)); pause > 0 {
+		if pause := c.round(now).pause(tick, min(maxIdleInterval, c.config.History.Window, c.config.EncodedIdle/4)); pause > 0 {
 			due = now.Add(pause)
 			timer.Reset(pause)
 		}
@@ -79,7 +79,7 @@ func (c *Cache) round(now time.Time) (next pendingWork) {
 	c.encoded.Sweep()
 	c.entries.DropUnusedBases()
 	// What refers to the events that history has let go follows them.
-	next.behind = c.dispatcher.Review(now) || overdue
+	next.behind = c.dispatcher.ReviewBehind(now) || overdue
 	next.aging = c.snapshots.Expire(now)
 	c.enforceLimits()
 

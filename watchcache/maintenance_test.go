@@ -71,7 +71,7 @@ func TestAnIdleCacheDoesNoMaintenance(t *testing.T) {
 		if stats := f.Stats(); stats.HistoryEvents != 0 || stats.Memory[memory.Decoded] != 0 {
 			t.Fatalf("it went to sleep too soon: %+v", stats)
 		}
-		if pause := f.round(time.Now()).pause(maxTick, maxRest); pause != 0 || len(f.activity) > 0 {
+		if pause := f.round(time.Now()).pause(maxTick, maxIdleInterval); pause != 0 || len(f.activity) > 0 {
 			t.Errorf("the next round is due in %v, or %d signals ask for one", pause, len(f.activity))
 		}
 	})

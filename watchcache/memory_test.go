@@ -155,7 +155,7 @@ func TestAPromptWatcherGetsARevisionLargerThanTheBudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := start(t, withBudget(1<<20), 0)
 		f.putNoisy(1000, 4<<10)
-		time.Sleep(bulkPause + maxRest)
+		time.Sleep(bulkPause + maxIdleInterval)
 		w := f.watch(WatchRequest{After: 2})
 		var deletions []Change
 		for _, e := range f.all() {
@@ -166,7 +166,7 @@ func TestAPromptWatcherGetsARevisionLargerThanTheBudget(t *testing.T) {
 		if got := drain(w); len(got) != 1001 {
 			t.Errorf("%d events, ending in %q", len(got), lastOf(got, 2))
 		}
-		time.Sleep(bulkPause + maxRest)
+		time.Sleep(bulkPause + maxIdleInterval)
 		if used := f.config.Budget.Used(); used > 1<<20 {
 			t.Errorf("%d bytes are held afterwards", used)
 		}

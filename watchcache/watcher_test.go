@@ -133,7 +133,7 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		}
 		cancel()
 		synctest.Wait()
-		if open := f.Stats().Watchers; open != (telemetry.Watchers{}) || f.dispatcher.Review(time.Now()) || !f.dispatcher.Skip() {
+		if open := f.Stats().Watchers; open != (telemetry.Watchers{}) || f.dispatcher.ReviewBehind(time.Now()) || !f.dispatcher.SkipIfUnwatched() {
 			t.Errorf("left behind: %+v", open)
 		}
 	})

@@ -131,12 +131,12 @@ func run(t *testing.T, i cache.SharedIndexInformer) (stop func()) {
 	return stop
 }
 
-func await(t *testing.T, checker cache.DoneChecker) {
+func await(t *testing.T, doneChecker cache.DoneChecker) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Timeout)
 	defer cancel()
-	if !cache.WaitFor(ctx, "", checker) {
-		t.Fatalf("%s has not synced", checker.Name())
+	if !cache.WaitFor(ctx, "", doneChecker) {
+		t.Fatalf("%s has not synced", doneChecker.Name())
 	}
 }
 

@@ -31,7 +31,7 @@ var (
 type informer struct {
 	config Config
 	store  *store
-	synced checker
+	synced doneChecker
 	// revision is the last that the reflector has passed on.
 	revision atomic.Int64
 	// handlers waits for the listeners' goroutines.
@@ -53,7 +53,7 @@ func (c Config) selection() reflector.Selection {
 func newInformer(config Config) *informer {
 	i := &informer{
 		config: config, listeners: map[*listener]struct{}{},
-		synced: checker{name: fmt.Sprintf("SharedIndexInformer %T", config.Object), done: make(chan struct{})},
+		synced: doneChecker{name: fmt.Sprintf("SharedIndexInformer %T", config.Object), done: make(chan struct{})},
 	}
 	i.store = &store{
 		unpacker: &unpacker{config: &i.config}, items: map[string]item{}, indexers: maps.Clone(config.Indexers), indexes: newIndexes(),
@@ -142,7 +142,7 @@ func (i *informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHa
 func (i *informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
 	l := &listener{
 		handler: handler, logger: klog.Background(), unpacker: i.store.unpacker, resync: i.config.ResyncPeriod,
-		synced: checker{name: fmt.Sprintf("%s + event handler %T", i.synced.name, handler), done: make(chan struct{})},
+		synced: doneChecker{name: fmt.Sprintf("%s + event handler %T", i.synced.name, handler), done: make(chan struct{})},
 		ended:  make(chan struct{}), woken: worker.NewSignal(), queue: queue{limit: maxBacklog},
 	}
 	if options.Logger != nil {

@@ -13,14 +13,14 @@ import (
 	"github.com/crowsnest/crowsnest/internal/worker"
 )
 
-// checker is a cache.DoneChecker.
-type checker struct {
+// doneChecker is a cache.DoneChecker.
+type doneChecker struct {
 	name string
 	done chan struct{}
 }
 
-func (c checker) Name() string          { return c.name }
-func (c checker) Done() <-chan struct{} { return c.done }
+func (c doneChecker) Name() string          { return c.name }
+func (c doneChecker) Done() <-chan struct{} { return c.done }
 
 // listener calls one handler, on a goroutine of its own. It is also the handler's registration.
 type listener struct {
@@ -29,7 +29,7 @@ type listener struct {
 	unpacker *unpacker
 	// resync is zero for none.
 	resync time.Duration
-	synced checker
+	synced doneChecker
 	// stop is set when the goroutine starts, and ended is closed when there is none any more.
 	stop  context.CancelFunc
 	ended chan struct{}

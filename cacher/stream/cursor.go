@@ -16,24 +16,24 @@ type cursor struct {
 	revision int64
 	// events is 0 once the whole revision is known to have been sent.
 	events int64
-	// digest is that of the resource at the whole revision, if known is set. A revision by itself may
+	// digest is that of the resource at the end of the revision, if known is set. A revision by itself may
 	// be of another history: a store that was replaced, or a server that reads it differently.
 	digest uint64
 	known  bool
 }
 
-// whole returns the last revision of which nothing is missing.
-func (p cursor) whole() int64 {
-	if p.events > 0 {
-		return p.revision - 1
+// lastComplete returns the last revision of which nothing is missing.
+func (c cursor) lastComplete() int64 {
+	if c.events > 0 {
+		return c.revision - 1
 	}
-	return p.revision
+	return c.revision
 }
 
 // after returns the cursor that an event of the revision leads to.
-func (p cursor) after(revision int64) cursor {
-	if revision == p.revision {
-		return cursor{revision: revision, events: p.events + 1}
+func (c cursor) after(revision int64) cursor {
+	if revision == c.revision {
+		return cursor{revision: revision, events: c.events + 1}
 	}
 	return cursor{revision: revision, events: 1}
 }

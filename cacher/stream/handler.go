@@ -21,7 +21,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
-// eventBuffer is how many events may wait between a stream's relays and its writer.
+// eventBuffer is how many events may wait between a stream's forwards and its writer.
 const eventBuffer = 64
 
 // Handler serves streams. It expects the user in the request's context, where the server's
@@ -100,16 +100,16 @@ func (h *Handler) serve(w http.ResponseWriter, req *http.Request) error {
 }
 
 func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*target) error {
-	var relays sync.WaitGroup
-	defer relays.Wait()
+	var forwarders sync.WaitGroup
+	defer forwarders.Wait()
 	ctx, cancel := context.WithTimeout(ctx, wait.Jitter(h.config.MaxDuration/2, 1))
 	defer cancel()
 	defer context.AfterFunc(h.open, cancel)()
 
 	events, opened := make(chan event, eventBuffer), make(chan error, len(targets))
 	for i, t := range targets {
-		r := &relay{target: t, index: i, cursor: t.start, stale: t.stale, events: events, opened: opened}
-		relays.Go(func() {
+		r := &forwarder{target: t, index: i, cursor: t.start, stale: t.stale, events: events, opened: opened}
+		forwarders.Go(func() {
 			// The server's own recovery covers only the request's goroutine.
 			defer func() {
 				if p := recover(); p != nil {
@@ -134,14 +134,14 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 // awaitWatches returns a registry's refusal of the request, while that can still be the HTTP
 // status. Other failures become events, because a browser would not retry after a status.
 func (h *Handler) awaitWatches(ctx context.Context, opened <-chan error, watches int) error {
-	patience := time.After(h.config.Heartbeat)
+	timeout := time.After(h.config.Heartbeat)
 	for range watches {
 		select {
 		case err := <-opened:
 			if apierrors.IsBadRequest(err) || apierrors.IsInvalid(err) || apierrors.IsForbidden(err) {
 				return err
 			}
-		case <-patience:
+		case <-timeout:
 			return nil
 		case <-ctx.Done():
 			return nil

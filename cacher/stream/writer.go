@@ -17,8 +17,8 @@ import (
 const (
 	synced watch.EventType = "SYNCED"
 	reset  watch.EventType = "RESET"
-	// silent only moves the cursor, for the ids of later events.
-	silent watch.EventType = ""
+	// cursorOnly only moves the cursor, for the ids of later events.
+	cursorOnly watch.EventType = ""
 
 	// writeBytes is how much is gathered for one write while more events are waiting.
 	writeBytes = 32 << 10
@@ -27,7 +27,7 @@ const (
 	heartbeat = ": heartbeat\n\n"
 )
 
-// event is what a relay hands to the writer.
+// event is what a forwarder hands to the writer.
 type event struct {
 	index  int
 	kind   watch.EventType
@@ -91,7 +91,7 @@ func (w *writer) run(ctx context.Context, events <-chan event, interval time.Dur
 func (w *writer) add(e event) (err error) {
 	w.object.Reset()
 	switch {
-	case e.kind == silent:
+	case e.kind == cursorOnly:
 		w.cursors[e.index] = e.cursor
 		return nil
 	case e.kind == watch.Error:

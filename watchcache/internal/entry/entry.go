@@ -42,8 +42,8 @@ type unreadable struct {
 // blankText follows the key in the text of an entry that no selector looks at.
 const blankText = "\x00\x00\x00\x00\x00"
 
-// Size is the heap of an Entry without what it points to.
-var Size = int64(compact.AllocSize(int(unsafe.Sizeof(Entry{}))))
+// structSize is the heap of an Entry without what it points to.
+var structSize = int64(compact.AllocSize(int(unsafe.Sizeof(Entry{}))))
 
 // Pivot stands for a key in a search, and is of no other use.
 func Pivot(key string) *Entry { return &Entry{key: key} }
@@ -148,7 +148,7 @@ func (e *Entry) Bytes() int64 {
 	if e == nil {
 		return 0
 	}
-	return e.shellSize() + int64(e.packed.Size())
+	return e.headerSize() + int64(e.packed.Size())
 }
 
 // MaxBytes is the most that the entries may come to keep alive, once their siblings have gone. They
@@ -163,9 +163,9 @@ func MaxBytes(a, b *Entry) int64 {
 	return most
 }
 
-// shellSize leaves out the packed object.
-func (e *Entry) shellSize() int64 {
-	size := Size + e.textSize()
+// headerSize leaves out the packed object.
+func (e *Entry) headerSize() int64 {
+	size := structSize + e.textSize()
 	if e.unreadable != nil {
 		size += int64(unsafe.Sizeof(unreadable{})) + int64(compact.AllocSize(len(e.unreadable.stored)))
 	}

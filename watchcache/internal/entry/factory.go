@@ -153,7 +153,7 @@ func NewStandalone(key string, revision int64, obj runtime.Object) *Entry {
 // Hold counts an entry, which may be nil, as live.
 func (f *Factory) Hold(e *Entry) {
 	if e != nil {
-		f.account.Add(e.shellSize())
+		f.account.Add(e.headerSize())
 		f.packer.Hold(e.packed)
 	}
 }
@@ -163,7 +163,7 @@ func (f *Factory) Release(e, successor *Entry) int64 {
 	if e == nil {
 		return 0
 	}
-	size := e.shellSize()
+	size := e.headerSize()
 	f.account.Add(-size)
 	if successor != nil && unsafe.StringData(e.text) == unsafe.StringData(successor.text) {
 		size -= e.textSize()

@@ -12,9 +12,9 @@ const packFrom = 64 << 10
 // Scratch makes entries that belong to one list, and to no cache. They have no labels, fields or names,
 // and nothing keeps their encoded bytes.
 type Scratch struct {
-	packer         *compact.Packer
-	unpacked       bool
-	stored, shells int64
+	packer          *compact.Packer
+	unpacked        bool
+	stored, headers int64
 }
 
 // NewScratch returns one that has made nothing. onMismatch is called if packing fails a check.
@@ -33,9 +33,9 @@ func (s *Scratch) New(key string, revision int64, storedSize int, obj runtime.Ob
 	}
 	e.slot.Retire()
 	s.packer.Hold(e.packed)
-	s.shells += e.shellSize()
+	s.headers += e.headerSize()
 	return e
 }
 
 // Bytes is the memory of all the entries.
-func (s *Scratch) Bytes() int64 { return s.shells + int64(s.packer.Size()) }
+func (s *Scratch) Bytes() int64 { return s.headers + int64(s.packer.Size()) }

@@ -25,10 +25,10 @@ const catchUpStep = 128
 // errIncomplete replaces a clean close where a client could not resume from its last event.
 var errIncomplete = apierrors.NewResourceExpired("the cache closed in the middle of the initial events or of a revision")
 
-// leaveBehind hands the watcher to a goroutine of its own. That calls first, unless it is nil, and then
+// startCatchUp hands the watcher to a goroutine of its own. That calls first, unless it is nil, and then
 // brings the watcher from its position back to the dispatcher, or filters for it for good, or ends it.
 // The goroutine lasts no longer than the client's context. It needs mu.
-func (d *Dispatcher) leaveBehind(w *Watcher, next state, first func(context.Context) error) {
+func (d *Dispatcher) startCatchUp(w *Watcher, next state, first func(context.Context) error) {
 	d.setState(w, next)
 	ctx, interrupt := context.WithCancelCause(w.ctx)
 	w.interrupt = interrupt
@@ -117,7 +117,7 @@ func (w *Watcher) sendInitial(ctx context.Context, objects iter.Seq[encoded.Obje
 	}
 	for frames := range store.FrameSets(objects) {
 		for i, o := range frames.Objects {
-			obj := &eventObject{entry: o.(*entry.Entry), store: store, out: w.out, frames: frames, place: i}
+			obj := &eventObject{entry: o.(*entry.Entry), store: store, out: w.out, frames: frames, frameIndex: i}
 			if err := w.send(ctx, watch.Event{Type: watch.Added, Object: obj}, entry.MaxBytes(obj.entry, nil)); err != nil {
 				return sent, err
 			}
@@ -227,7 +227,7 @@ func (w *Watcher) pass(ctx context.Context) (err error) {
 	return err
 }
 
-// unreadableError tells a value that has just gone bad from one that has been mended since. A
+// unreadableError tells a value that has just gone bad from one that has been repaired since. A
 // client that resumed into the latter again and again would never get past it, so it must list.
 func (w *Watcher) unreadableError(ev *history.Event) error {
 	if w.position.Load() >= w.openedAt && ev.After != nil && !ev.After.Readable() {

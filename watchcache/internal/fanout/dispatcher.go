@@ -74,7 +74,7 @@ type Dispatcher struct {
 	// and changes only under mu.
 	position  atomic.Int64
 	retention *retention
-	places    *quota.Quota
+	quota     *quota.Quota
 	// outboxShare is apart, because outboxes point to it.
 	outboxShare *atomic.Int64
 
@@ -96,7 +96,7 @@ func New(config Config) *Dispatcher {
 		Config:      config,
 		outboxShare: new(atomic.Int64),
 		index:       newWatcherIndex(config.Prefix, config.Declared),
-		places:      quota.New(config.MaxWatchers, config.Metrics.String(), "watchers"),
+		quota:       quota.New(config.MaxWatchers, config.Metrics.String(), "watchers"),
 		behind:      map[*Watcher]struct{}{},
 		bookmarks:   bookmark.NewSchedule[*Watcher](config.BookmarkInterval),
 		delay:       bookmark.NewDelay(config.BookmarkDelay),
@@ -111,8 +111,8 @@ func (d *Dispatcher) Dispatch() {
 	}
 }
 
-// Skip does the work of Dispatch if there are no watchers, which saves waking a goroutine for it.
-func (d *Dispatcher) Skip() bool {
+// SkipIfUnwatched does the work of Dispatch if there are no watchers, which saves waking a goroutine for it.
+func (d *Dispatcher) SkipIfUnwatched() bool {
 	if !d.mu.TryLock() {
 		return false
 	}
@@ -176,7 +176,7 @@ func (d *Dispatcher) dispatch(ev *history.Event, position int64) {
 				d.stall(w, position)
 				continue
 			}
-			w.resume()
+			w.wakeSuspended()
 			w.revisionEnd = ev.RevisionEnd(position)
 			if oversized := seen.bytes > w.out.limit; oversized || w.behind {
 				w.position.Store(position)
@@ -190,11 +190,11 @@ func (d *Dispatcher) dispatch(ev *history.Event, position int64) {
 func (d *Dispatcher) stall(w *Watcher, position int64) {
 	d.Metrics.Resync.Stalls.Inc()
 	if w.out.oversized() {
-		d.leaveBehind(w, lagging, w.pass)
+		d.startCatchUp(w, lagging, w.pass)
 		return
 	}
 	w.position.Store(position)
-	d.leaveBehind(w, lagging, nil)
+	d.startCatchUp(w, lagging, nil)
 }
 
 // countFiltered counts an event that the watchers with a selector did not get, if that is only because of their shard.
@@ -215,10 +215,10 @@ func (d *Dispatcher) SendBookmarks(now time.Time) (next time.Time, overdue bool)
 	revision := max(d.delay.Revision(now, d.revision), d.History.RevisionBefore(d.position.Load()))
 	d.bookmarks.Offer(now, func(w *Watcher) bool {
 		// Nothing else sends to a watcher that is up to date, for as long as the lock is held.
-		upToDate := w.state == live || w.state == selfFiltering && w.notifier.answeredBy(w)
+		upToDate := w.state == live || w.state == selfFiltering && w.notifier.caughtUp(w)
 		sent := upToDate && d.revision >= w.after && w.out.offer(bookmark.At(d.NewFunc(), max(revision, w.after)), 0)
 		if overdue = overdue || !sent; sent {
-			w.resume()
+			w.wakeSuspended()
 		}
 		return sent
 	})

@@ -97,7 +97,7 @@ func (x *watcherIndex) groupFor(sel *selector.Selector, identity string) *group 
 	}
 	g := &group{identity: identity, scope: s, selector: sel}
 	var shared bool
-	if g.term, shared = s.place(sel, x.declared); !shared {
+	if g.term, shared = s.chooseTerm(sel, x.declared); !shared {
 		g.identity = fmt.Sprintf("self-filtering %q %d %q %q", s.key, g.term.Kind, g.term.Name, g.term.Values)
 		if existing := x.groups[g.identity]; existing != nil {
 			return existing
@@ -124,8 +124,8 @@ func (x *watcherIndex) remove(w *Watcher) {
 	}
 }
 
-// place chooses the term whose buckets a new selector goes in, and whether dispatch evaluates it.
-func (s *scope) place(sel *selector.Selector, declared []selector.Attribute) (_ selector.Term, shared bool) {
+// chooseTerm chooses the term whose buckets a new selector goes in, and whether dispatch evaluates it.
+func (s *scope) chooseTerm(sel *selector.Selector, declared []selector.Attribute) (_ selector.Term, shared bool) {
 	terms := sel.Terms[:min(len(sel.Terms), selector.MaxLightWeight)]
 	if t := s.lightest(terms, selector.MaxTermValues, declared); sel.Weight <= selector.MaxLightWeight && s.weight(t)+sel.Weight <= maxBucketWeight {
 		return t, true

@@ -44,8 +44,8 @@ func (n *notifier) notify(ev *history.Event, position int64) {
 	}
 }
 
-// answeredBy reports whether the watcher has sent all that was announced.
-func (n *notifier) answeredBy(w *Watcher) bool { return w.position.Load() >= n.current.Load().start }
+// caughtUp reports whether the watcher has sent all that was announced.
+func (n *notifier) caughtUp(w *Watcher) bool { return w.position.Load() >= n.current.Load().start }
 
 // filterItself does for the watcher what the dispatcher does for a live one. It returns nil once the
 // watcher is lagging.

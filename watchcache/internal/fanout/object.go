@@ -53,8 +53,8 @@ type eventObject struct {
 	store     *encoded.Store
 	out       *outbox // that it was sent to; nil for a copy
 	// frames has that of an initial event, at the entry's place in it.
-	frames *encoded.FrameSet
-	place  int
+	frames     *encoded.FrameSet
+	frameIndex int
 	// own backs the metadata methods that the entry cannot answer.
 	own atomic.Pointer[ownCopy]
 }
@@ -73,13 +73,13 @@ var (
 
 // CacheEncode implements runtime.CacheableObject.
 func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Object, io.Writer) error, w io.Writer) error {
-	o.out.hint()
+	o.out.signalIfEmpty()
 	render := func(w io.Writer) error { return encode(o.GetObject(), w) }
 	switch {
 	case o.edited() || upstream.IsTable(id):
 		return render(w)
 	case o.frames != nil:
-		return o.frames.CacheEncode(o.place, id, encode, w)
+		return o.frames.CacheEncode(o.frameIndex, id, encode, w)
 	}
 	var relay *encoded.Relay
 	if o.out != nil {
@@ -90,7 +90,7 @@ func (o *eventObject) CacheEncode(id runtime.Identifier, encode func(runtime.Obj
 
 // GetObject implements runtime.CacheableObject. The caller owns the result.
 func (o *eventObject) GetObject() runtime.Object {
-	if o.out.hint(); o.edited() {
+	if o.out.signalIfEmpty(); o.edited() {
 		return o.own.Load().object.DeepCopyObject()
 	}
 	obj := o.entry.Object()
@@ -170,7 +170,7 @@ func (o *eventObject) GetUID() types.UID {
 }
 
 func (o *eventObject) GetResourceVersion() string {
-	if o.out.hint(); o.edited() {
+	if o.out.signalIfEmpty(); o.edited() {
 		return o.view().GetResourceVersion()
 	}
 	return strconv.FormatInt(cmp.Or(o.deletedAt, o.entry.Revision()), 10)

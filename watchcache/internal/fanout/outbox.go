@@ -21,7 +21,7 @@ const (
 
 // shareOutboxBytes follows each change in the number of watchers.
 func (d *Dispatcher) shareOutboxBytes() {
-	d.outboxShare.Store(min(maxOutboxBytes, d.Tracker.Limit()/max(minOutboxes, allOutboxesShare*int64(d.places.Taken()))))
+	d.outboxShare.Store(min(maxOutboxBytes, d.Tracker.Limit()/max(minOutboxes, allOutboxesShare*int64(d.quota.Taken()))))
 }
 
 // outbox is a watcher's channel, with a bound on the bytes that its events keep alive. Those lie outside
@@ -101,8 +101,8 @@ func (o *outbox) awaitRoom(ctx context.Context, bytes int64) error {
 	return nil
 }
 
-// hint is called by a consumer that has taken an event. A nil outbox ignores it.
-func (o *outbox) hint() {
+// signalIfEmpty is called by a consumer that has taken an event. A nil outbox ignores it.
+func (o *outbox) signalIfEmpty() {
 	if o != nil && len(o.events) == 0 {
 		o.emptied.Send()
 	}

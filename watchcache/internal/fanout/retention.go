@@ -32,13 +32,13 @@ const (
 type retention struct {
 	dispatcher *Dispatcher
 	account    *memory.Account
-	// rearmost is at most the position of any selective watcher that is behind, and that history has
+	// minPosition is at most the position of any selective watcher that is behind, and that history has
 	// not passed. It changes under the dispatcher's lock.
-	rearmost atomic.Int64
+	minPosition atomic.Int64
 
 	mu      sync.Mutex // guards the fields below; taken before the dispatcher's lock and history's
 	queues  map[*Watcher]*retainedQueue
-	places  *quota.Quota // one for each queue
+	quota   *quota.Quota // one for each queue
 	charges map[*history.Event]charge
 	closed  bool
 }
@@ -61,9 +61,9 @@ type charge struct{ queues, bytes int64 }
 
 func newRetention(d *Dispatcher) *retention {
 	r := &retention{dispatcher: d, queues: map[*Watcher]*retainedQueue{}, charges: map[*history.Event]charge{}}
-	r.places = quota.New(maxRetaining, d.Metrics.String(), "queues")
+	r.quota = quota.New(maxRetaining, d.Metrics.String(), "queues")
 	r.account = d.Tracker.Open(memory.Snapshots, r.evict)
-	r.rearmost.Store(math.MaxInt64)
+	r.minPosition.Store(math.MaxInt64)
 	return r
 }
 
@@ -73,7 +73,7 @@ func (d *Dispatcher) DropHistory(rule history.Rule, release func(*entry.Entry)) 
 	for more := true; more; {
 		dropped := d.retention.drop(rule)
 		for _, ev := range dropped {
-			ev.Released(release)
+			ev.Release(release)
 		}
 		more = len(dropped) == memory.EvictionStep
 	}
@@ -87,7 +87,7 @@ func (r *retention) drop(rule history.Rule) []*history.Event {
 	if len(dropped) == 0 || r.closed {
 		return dropped
 	}
-	if end := first + int64(len(dropped)); r.rearmost.Load() < end {
+	if end := first + int64(len(dropped)); r.minPosition.Load() < end {
 		r.openQueues(dropped, first, end)
 	}
 	for w, q := range r.queues {
@@ -105,19 +105,19 @@ func (r *retention) drop(rule history.Rule) []*history.Event {
 
 // openQueues is for the watchers that stand among the dropped events.
 func (r *retention) openQueues(dropped []*history.Event, first, end int64) {
-	d, rearmost := r.dispatcher, int64(math.MaxInt64)
+	d, minPosition := r.dispatcher, int64(math.MaxInt64)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for w := range d.behind {
 		switch position := w.position.Load(); {
 		case !w.selective:
 		case position >= end:
-			rearmost = min(rearmost, position)
-		case position >= first && r.queues[w] == nil && len(r.queues) < maxRetaining && r.places.Take(w.client) == nil:
+			minPosition = min(minPosition, position)
+		case position >= first && r.queues[w] == nil && len(r.queues) < maxRetaining && r.quota.Take(w.client) == nil:
 			r.queues[w] = &retainedQueue{position: position, since: dropped[position-first].Time}
 		}
 	}
-	r.rearmost.Store(rearmost)
+	r.minPosition.Store(minPosition)
 }
 
 // mayWant is true of every event that the watcher would be sent, or that would end it.
@@ -156,7 +156,7 @@ func (r *retention) trim(q *retainedQueue, position int64) {
 
 func (r *retention) remove(w *Watcher) {
 	r.trim(r.queues[w], math.MaxInt64)
-	r.places.Return(w.client)
+	r.quota.Return(w.client)
 	if delete(r.queues, w); len(r.queues) == 0 {
 		r.charges = map[*history.Event]charge{} // A map does not shrink.
 	}
@@ -188,10 +188,10 @@ func (r *retention) evict(target int64) {
 	}
 }
 
-// Review notes which oversized events have been read. It removes the queues of the watchers that have caught
+// ReviewBehind notes which oversized events have been read. It removes the queues of the watchers that have caught
 // up, ended, or stood still for as long as history itself would have waited. Then it ends the watches that
 // have lost events. It reports whether any watcher is behind.
-func (d *Dispatcher) Review(now time.Time) bool {
+func (d *Dispatcher) ReviewBehind(now time.Time) bool {
 	r := d.retention
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -14,8 +14,8 @@ func (w *Watcher) Suspend(marker watch.Event) <-chan struct{} {
 	return w.resumed
 }
 
-// resume follows each send to a live watcher, and its leaving that state. It needs the dispatcher's lock.
-func (w *Watcher) resume() {
+// wakeSuspended follows each send to a live watcher, and its leaving that state. It needs the dispatcher's lock.
+func (w *Watcher) wakeSuspended() {
 	if w.resumed != nil {
 		close(w.resumed)
 		w.resumed = nil

@@ -70,7 +70,7 @@ type Request struct {
 	Entries []*entry.Entry
 	// SendInitial, if not nil, takes the place of an ADDED event for each entry.
 	SendInitial InitialSender
-	// Relay, if not nil, is given the deflated form of each later event while that is written.
+	// Relay, if not nil, is given the deflated bytes of each later event while that is written.
 	Relay *encoded.Relay
 	// EndBookmark closes the initial events with a bookmark, and Bookmarks asks for periodic ones.
 	EndBookmark, Bookmarks bool
@@ -138,7 +138,7 @@ func (d *Dispatcher) Watch(ctx context.Context, request Request) (*Watcher, erro
 	}
 	w.ctx, w.cancel = context.WithCancel(ctx)
 
-	s, nextBookmark, err := d.admit(w, &request, sel.Identity(), d.adopt(request.Entries))
+	s, nextBookmark, err := d.admit(w, &request, sel.Identity(), d.retireForeign(request.Entries))
 	if errors.Is(err, errCoversUnreadable) {
 		err = d.ReadError(entry.Failures(s.Unreadable(sel, "")))
 	}
@@ -152,9 +152,9 @@ func (d *Dispatcher) Watch(ctx context.Context, request Request) (*Watcher, erro
 	return w, nil
 }
 
-// adopt returns the size of the entries that are not the cache's. No event would ever come to retire
+// retireForeign returns the size of the entries that are not the cache's. No event would ever come to retire
 // those, so that is done now.
-func (d *Dispatcher) adopt(entries []*entry.Entry) (bytes int64) {
+func (d *Dispatcher) retireForeign(entries []*entry.Entry) (bytes int64) {
 	latest := d.Snapshots.Latest()
 	for _, e := range entries {
 		if latest.Get(e.Key()) != e {
@@ -189,7 +189,7 @@ func (d *Dispatcher) admit(w *Watcher, request *Request, identity string, ownByt
 	case !inHistory:
 		err = apierrors.NewResourceExpired(fmt.Sprintf("too old resource version: %d (%d)", w.after, d.History.Extent().Floor))
 	default:
-		if err = d.places.Take(w.client); err != nil {
+		if err = d.quota.Take(w.client); err != nil {
 			d.Metrics.Refused("watchers")
 		}
 	}
@@ -219,7 +219,7 @@ func (d *Dispatcher) admit(w *Watcher, request *Request, identity string, ownByt
 	}
 	first := &prelude{initial: initial, sendInitial: request.SendInitial, endBookmark: request.EndBookmark, onStarted: request.OnStarted}
 	w.position.Store(position)
-	d.leaveBehind(w, starting, func(ctx context.Context) error { return w.sendPrelude(ctx, first) })
+	d.startCatchUp(w, starting, func(ctx context.Context) error { return w.sendPrelude(ctx, first) })
 	return s, nextBookmark, nil
 }
 
@@ -260,7 +260,7 @@ func (d *Dispatcher) end(w *Watcher, cause error) {
 
 // release closes the channel of a watcher that has ended, and gives up its place.
 func (d *Dispatcher) release(w *Watcher) {
-	d.places.Return(w.client)
+	d.quota.Return(w.client)
 	d.shareOutboxBytes()
 	close(w.out.events)
 	w.cancel()
@@ -270,7 +270,7 @@ func (d *Dispatcher) setState(w *Watcher, next state) {
 	d.count(w.state, -1)
 	d.count(next, 1)
 	w.state = next
-	w.resume()
+	w.wakeSuspended()
 	d.setBehind(w, next == starting || next == lagging)
 	if next == live || next == ended {
 		w.interrupt, w.pin = nil, nil
@@ -298,7 +298,7 @@ func (d *Dispatcher) setBehind(w *Watcher, behind bool) {
 	}
 	d.behind[w] = struct{}{}
 	d.Activity.Send()
-	if position := w.position.Load(); w.selective && position < d.retention.rearmost.Load() {
-		d.retention.rearmost.Store(position)
+	if position := w.position.Load(); w.selective && position < d.retention.minPosition.Load() {
+		d.retention.minPosition.Store(position)
 	}
 }

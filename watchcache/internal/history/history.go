@@ -81,7 +81,7 @@ func New(limits Limits, account *memory.Account, entries *entry.Factory) *Histor
 // Start sets the floor, before there is any reader.
 func (h *History) Start(floor int64) { h.floor = floor }
 
-func (h *History) price(events []*Event) {
+func (h *History) setSizes(events []*Event) {
 	countFollowing(events)
 	for _, ev := range events {
 		ev.bytes = eventSize + h.entries.Release(ev.Before, ev.After)
@@ -95,7 +95,7 @@ func (h *History) Append(events []*Event) int64 {
 	for _, ev := range events {
 		h.entries.Hold(ev.After)
 	}
-	h.price(events)
+	h.setSizes(events)
 
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -121,7 +121,7 @@ func (h *History) Prepend(events []*Event, floor, upTo int64, isLive func(*entry
 		h.entries.Hold(ev.Before)
 		replaced[ev.Before] = true
 	}
-	h.price(events)
+	h.setSizes(events)
 	// A key's last version among them is a copy, which no later event accounts for, unless it is live still.
 	for _, ev := range events {
 		if ev.ownsAfter = ev.After != nil && !replaced[ev.After] && !isLive(ev.After); ev.ownsAfter {
@@ -201,8 +201,8 @@ func All(*History, *Event) bool { return true }
 // TooMany is the bound on the number of events.
 func TooMany(h *History, _ *Event) bool { return h.events.Len() > h.limits.MaxEvents }
 
-// Over is the bound on memory.
-func Over(target int64, now time.Time) Rule {
+// OverBytes is the bound on memory.
+func OverBytes(target int64, now time.Time) Rule {
 	return func(h *History, oldest *Event) bool {
 		total, unread := h.account.Bytes(), now.Sub(time.Unix(0, h.bulkReadAt.Load()))
 		return total > target && (h.events.Start() != h.bulk.start || !h.bulk.spared(total, target, now.Sub(oldest.Time), unread))
@@ -280,8 +280,8 @@ func (ev *Event) Unreadable() bool {
 // MaxBytes is the most that the event may keep alive once history has dropped it.
 func (ev *Event) MaxBytes() int64 { return eventSize + entry.MaxBytes(ev.Before, ev.After) }
 
-// Released calls release for the entries that leave the cache when history drops the event.
-func (ev *Event) Released(release func(*entry.Entry)) {
+// Release calls release for the entries that leave the cache when history drops the event.
+func (ev *Event) Release(release func(*entry.Entry)) {
 	if ev.Before != nil {
 		release(ev.Before)
 	}

@@ -134,52 +134,52 @@ func (s *Snapshot) mostSelective(sel *selector.Selector) (best selector.Attribut
 	return best, float64(fewest) / float64(len(sample))
 }
 
-func (r *indexer) noteUse(x index, spared int, now time.Time) {
+func (ix *indexer) noteUse(x index, spared int, now time.Time) {
 	if x.declared() {
 		return
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
 	*x.demand = x.demand.plus(spared, now)
 }
 
 // beginBuild adds to the demand for an attribute, and returns an empty index if it is to be built now.
-func (r *indexer) beginBuild(st *Store, a selector.Attribute, spared int, now time.Time) (x index, displaced selector.Attribute, ok bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	wanted := r.wanted[a].plus(spared, now)
-	delete(r.wanted, a)
+func (ix *indexer) beginBuild(st *Store, a selector.Attribute, spared int, now time.Time) (x index, displaced selector.Attribute, ok bool) {
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	wanted := ix.wanted[a].plus(spared, now)
+	delete(ix.wanted, a)
 	latest := st.Latest()
 	if _, exists := latest.index(a); exists {
 		return x, displaced, false
 	}
-	if displaced, ok = roomFor(wanted.entries, indexUses(latest.indexes, now)); !ok || r.building {
-		r.remember(a, wanted, now)
+	if displaced, ok = roomFor(wanted.entries, indexUses(latest.indexes, now)); !ok || ix.building {
+		ix.remember(a, wanted, now)
 		return index{}, selector.Attribute{}, false
 	}
-	r.building = true
+	ix.building = true
 	// The name may be part of a request of any size.
 	return index{Attribute: a.Clone(), tree: newTree(), demand: &wanted}, displaced, true
 }
 
-func (r *indexer) endBuild() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.building = false
+func (ix *indexer) endBuild() {
+	ix.mu.Lock()
+	defer ix.mu.Unlock()
+	ix.building = false
 }
 
-func (r *indexer) remember(a selector.Attribute, wanted demand, now time.Time) {
-	if len(r.wanted) == maxWanted {
+func (ix *indexer) remember(a selector.Attribute, wanted demand, now time.Time) {
+	if len(ix.wanted) == maxWanted {
 		var weakest selector.Attribute
 		least := math.Inf(1)
-		for other, d := range r.wanted {
+		for other, d := range ix.wanted {
 			if entries := d.asOf(now); entries < least {
 				weakest, least = other, entries
 			}
 		}
-		delete(r.wanted, weakest)
+		delete(ix.wanted, weakest)
 	}
-	r.wanted[a.Clone()] = wanted
+	ix.wanted[a.Clone()] = wanted
 }
 
 // build sorts a snapshot without holding up the writer, then replays what happened meanwhile.

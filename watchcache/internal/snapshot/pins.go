@@ -8,8 +8,8 @@ import (
 	"github.com/crowsnest/crowsnest/internal/btree"
 )
 
-// leafSlots is how many slots one write copies of a tree that an older snapshot shares.
-const leafSlots = btree.Degree * 3 / 2
+// leafItems is how many items one write copies of a tree that an older snapshot shares.
+const leafItems = btree.Degree * 3 / 2
 
 // Pin is an old snapshot that somebody holds.
 type Pin struct {
@@ -30,19 +30,19 @@ func (s *Snapshot) Pin(own int64, release func()) Pin {
 	return Pin{position: s.position, dropped: s.dropped, own: own, release: release}
 }
 
-// pinPrices is what an old snapshot can hold that a newer one does not.
-type pinPrices struct {
+// pinCosts is what an old snapshot can hold that a newer one does not.
+type pinCosts struct {
 	// perEvent is the nodes that one change copies, and whole all the nodes that there are.
 	perEvent, whole int64
 	// indexes is all that selectors can cause.
 	indexes int64
 }
 
-func (p pinPrices) nodes(events int64) int64 { return min(events*p.perEvent, p.whole) }
+func (p pinCosts) nodes(events int64) int64 { return min(events*p.perEvent, p.whole) }
 
 // affordable returns how many of the pins, which are newest first, fit in the target, and their
 // cost. Each holds the nodes that were copied, and the indexes that were dropped, between it and the next newer.
-func (p pinPrices) affordable(pins []Pin, newer Pin, target int64) (n int, cost int64) {
+func (p pinCosts) affordable(pins []Pin, newer Pin, target int64) (n int, cost int64) {
 	for ; n < len(pins); n++ {
 		older := Pin{position: min(pins[n].position, newer.position), dropped: min(pins[n].dropped, newer.dropped)}
 		more := p.nodes(newer.position-older.position) + min(newer.dropped-older.dropped, p.indexes) + pins[n].own
@@ -60,8 +60,8 @@ func (st *Store) evictPins(target int64) {
 	held := st.pins()
 	st.mu.Lock()
 	latest := st.Latest()
-	prices := pinPrices{
-		perEvent: treeBytes(1+len(latest.indexes)) * leafSlots,
+	costs := pinCosts{
+		perEvent: treeBytes(1+len(latest.indexes)) * leafItems,
 		whole:    latest.TreeBytes() + latest.indexBytes(false),
 		indexes:  maxIndexes * treeBytes(latest.entries.Len()),
 	}
@@ -71,12 +71,12 @@ func (st *Store) evictPins(target int64) {
 	for ; ; st.kept = slices.Delete(st.kept, 0, 1) {
 		pins = slices.Clone(held)
 		for _, k := range st.kept {
-			pins = append(pins, Pin{position: k.position + k.undone, dropped: k.dropped, own: prices.nodes(k.undone)})
+			pins = append(pins, Pin{position: k.position + k.undone, dropped: k.dropped, own: costs.nodes(k.undone)})
 		}
 		slices.SortFunc(pins, func(a, b Pin) int {
 			return cmp.Or(cmp.Compare(b.position, a.position), cmp.Compare(b.dropped, a.dropped))
 		})
-		if n, cost = prices.affordable(pins, latest.Pin(0, nil), target); n == len(pins) || len(st.kept) == 0 {
+		if n, cost = costs.affordable(pins, latest.Pin(0, nil), target); n == len(pins) || len(st.kept) == 0 {
 			break
 		}
 	}

@@ -112,8 +112,8 @@ func (s *Snapshot) indexBytes(declared bool) (bytes int64) {
 // KeysWithin returns how many keys, from one on, have values that take at most bytes as stored. It
 // is limit if that many do, or all that are left.
 func (s *Snapshot) KeysWithin(from string, bytes, limit int64) (keys int64) {
-	for slot := range s.entries.From(slot{value: from}) {
-		if bytes -= slot.entry.StoredSize(); bytes < 0 || keys == limit {
+	for item := range s.entries.From(item{value: from}) {
+		if bytes -= item.entry.StoredSize(); bytes < 0 || keys == limit {
 			return keys
 		}
 		keys++
@@ -129,7 +129,7 @@ func (s *Snapshot) Get(key string) *entry.Entry {
 // All yields every entry in key order, readable or not.
 func (s *Snapshot) All() iter.Seq[*entry.Entry] {
 	return func(yield func(*entry.Entry) bool) {
-		s.entries.All()(func(s slot) bool { return yield(s.entry) })
+		s.entries.All()(func(s item) bool { return yield(s.entry) })
 	}
 }
 

@@ -228,9 +228,9 @@ func TestRewindCostsWhatTheListDoes(t *testing.T) {
 
 func TestWhatOldSnapshotsCost(t *testing.T) {
 	pins := []Pin{{position: 100}, {position: 90}, {position: 90, own: 5}, {position: 0, dropped: -9000}}
-	prices := pinPrices{perEvent: 10, whole: 500, indexes: 70}
+	costs := pinCosts{perEvent: 10, whole: 500, indexes: 70}
 	for target, want := range map[int64][2]int64{0: {1, 0}, 104: {2, 100}, 105: {3, 105}, 1000: {4, 675}} {
-		if n, cost := prices.affordable(pins, Pin{position: 100}, target); [2]int64{int64(n), cost} != want {
+		if n, cost := costs.affordable(pins, Pin{position: 100}, target); [2]int64{int64(n), cost} != want {
 			t.Errorf("within %d: %d pins for %d bytes, want %v", target, n, cost, want)
 		}
 	}

@@ -14,40 +14,40 @@ import (
 func treeBytes(entries int) int64 { return 48 * int64(entries) }
 
 // keyTree is a copy-on-write set of entries. Any number of goroutines may read one that nobody writes.
-// Its slots have the key for their value, which spares a search half of its cache misses.
+// Its items have the key for their value, which spares a search half of its cache misses.
 type keyTree struct {
-	*btree.Tree[slot]
+	*btree.Tree[item]
 }
 
 func newKeyTree() keyTree {
-	return keyTree{btree.New(func(a, b slot) int { return strings.Compare(a.value, b.value) })}
+	return keyTree{btree.New(func(a, b item) int { return strings.Compare(a.value, b.value) })}
 }
 
 // get, put and remove return the entry that was there, or nil.
-func (t keyTree) get(key string) *entry.Entry { return t.Get(slot{value: key}).entry }
+func (t keyTree) get(key string) *entry.Entry { return t.Get(item{value: key}).entry }
 
-func (t keyTree) put(e *entry.Entry) *entry.Entry { return t.Set(slot{e.Key(), e}).entry }
+func (t keyTree) put(e *entry.Entry) *entry.Entry { return t.Set(item{e.Key(), e}).entry }
 
-func (t keyTree) remove(key string) *entry.Entry { return t.Delete(slot{value: key}).entry }
+func (t keyTree) remove(key string) *entry.Entry { return t.Delete(item{value: key}).entry }
 
 func (t keyTree) fork() keyTree { return keyTree{t.Fork()} }
 
 // between yields the entries whose keys are in [start, end).
 func (t keyTree) between(start, end string) iter.Seq[*entry.Entry] {
 	return func(yield func(*entry.Entry) bool) {
-		t.From(slot{value: start})(func(s slot) bool { return s.value < end && yield(s.entry) })
+		t.From(item{value: start})(func(s item) bool { return s.value < end && yield(s.entry) })
 	}
 }
 
 // count is the length of between.
 func (t keyTree) count(start, end string) int {
-	return max(0, t.Rank(slot{value: end})-t.Rank(slot{value: start}))
+	return max(0, t.Rank(item{value: end})-t.Rank(item{value: start}))
 }
 
 // sample returns n entries from all over [start, end), which must not be empty. Steps of the
 // golden ratio do not fall in with any pattern in the keys.
 func (t keyTree) sample(start, end string, n int) []*entry.Entry {
-	first, keys := t.Rank(slot{value: start}), t.count(start, end)
+	first, keys := t.Rank(item{value: start}), t.count(start, end)
 	sample := make([]*entry.Entry, n)
 	for i := range sample {
 		_, along := math.Modf(float64(i) * math.Phi)
@@ -56,13 +56,13 @@ func (t keyTree) sample(start, end string, n int) []*entry.Entry {
 	return sample
 }
 
-// slot files an entry under its key, or under a value of some attribute.
-type slot struct {
+// item files an entry under its key, or under a value of some attribute.
+type item struct {
 	value string
 	entry *entry.Entry
 }
 
-func (s slot) compare(to slot) int {
+func (s item) compare(to item) int {
 	if order := strings.Compare(s.value, to.value); order != 0 {
 		return order
 	}
@@ -71,17 +71,17 @@ func (s slot) compare(to slot) int {
 
 // tree is a keyTree that is ordered by an attribute first.
 type tree struct {
-	*btree.Tree[slot]
+	*btree.Tree[item]
 }
 
-func newTree() tree { return tree{btree.New(slot.compare)} }
+func newTree() tree { return tree{btree.New(item.compare)} }
 
 func (t tree) fork() tree { return tree{t.Fork()} }
 
 // between yields the entries with the value whose keys are in [start, end).
 func (t tree) between(value, start, end string) iter.Seq[*entry.Entry] {
 	return func(yield func(*entry.Entry) bool) {
-		t.From(slot{value, entry.Pivot(start)})(func(s slot) bool {
+		t.From(item{value, entry.Pivot(start)})(func(s item) bool {
 			return s.value == value && s.entry.Key() < end && yield(s.entry)
 		})
 	}
@@ -89,7 +89,7 @@ func (t tree) between(value, start, end string) iter.Seq[*entry.Entry] {
 
 // count is the length of between.
 func (t tree) count(value, start, end string) int {
-	return max(0, t.Rank(slot{value, entry.Pivot(end)})-t.Rank(slot{value, entry.Pivot(start)}))
+	return max(0, t.Rank(item{value, entry.Pivot(end)})-t.Rank(item{value, entry.Pivot(start)}))
 }
 
 // merged yields what between does for each of the values, all in key order.
@@ -139,10 +139,10 @@ func (x index) replace(old, e *entry.Entry) {
 	was, wasFiled := x.Of(old)
 	is, isFiled := x.Of(e)
 	if wasFiled && (!isFiled || was != is) {
-		x.Delete(slot{value: was, entry: old})
+		x.Delete(item{value: was, entry: old})
 	}
 	if isFiled {
-		x.Set(slot{value: is, entry: e})
+		x.Set(item{value: is, entry: e})
 	}
 }
 

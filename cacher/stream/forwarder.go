@@ -18,12 +18,12 @@ import (
 )
 
 var (
-	errDiverged  = apierrors.NewResourceExpired("history lacks events that the client has had")
-	errUnvouched = apierrors.NewResourceExpired("no cache has checked the client's position")
+	errDiverged        = apierrors.NewResourceExpired("history lacks events that the client has had")
+	errDigestUnchecked = apierrors.NewResourceExpired("no cache has checked the client's position")
 )
 
-// relay keeps a watch of one target open for as long as its stream lasts.
-type relay struct {
+// forwarder keeps a watch of one target open for as long as its stream lasts.
+type forwarder struct {
 	target *target
 	index  int
 	events chan<- event
@@ -37,17 +37,17 @@ type relay struct {
 	stale bool
 }
 
-func (r *relay) run(ctx context.Context) { apiwatch.Retry(ctx, r.sendAll, r.failed) }
+func (r *forwarder) run(ctx context.Context) { apiwatch.Retry(ctx, r.sendAll, r.failed) }
 
 // sendAll sends what comes after the cursor, and returns why it had to stop.
-func (r *relay) sendAll(ctx context.Context) error {
+func (r *forwarder) sendAll(ctx context.Context) error {
 	if r.cursor != (cursor{}) {
 		return r.resume(ctx)
 	}
 	return r.watchList(ctx)
 }
 
-func (r *relay) failed(ctx context.Context, err error) {
+func (r *forwarder) failed(ctx context.Context, err error) {
 	switch {
 	// A revision that is too large is from before the store was restored.
 	case apierrors.IsResourceExpired(err), apierrors.IsGone(err), storage.IsTooLargeResourceVersion(err):
@@ -58,29 +58,29 @@ func (r *relay) failed(ctx context.Context, err error) {
 	}
 }
 
-func (r *relay) resume(ctx context.Context) error {
+func (r *forwarder) resume(ctx context.Context) error {
 	options := r.options()
-	options.ResourceVersion = strconv.FormatInt(r.cursor.whole(), 10)
+	options.ResourceVersion = strconv.FormatInt(r.cursor.lastComplete(), 10)
 	w, err := r.watch(ctx, options)
 	if err != nil {
 		return err
 	}
 	defer w.Stop()
 	if r.cursor.known && r.digestAt == nil {
-		return errUnvouched
+		return errDigestUnchecked
 	}
 	if !r.cursor.known {
 		r.moveTo(r.cursor)
-		r.send(ctx, silent, nil)
+		r.send(ctx, cursorOnly, nil)
 	}
 	return r.sendChanges(ctx, w)
 }
 
-func (r *relay) watchList(ctx context.Context) error {
+func (r *forwarder) watchList(ctx context.Context) error {
 	options := r.options()
 	options.SendInitialEvents, options.ResourceVersionMatch = new(true), metav1.ResourceVersionMatchNotOlderThan
 	w, err := r.watch(ctx, options)
-	// Nothing is written until every relay has opened its watch, so no event may come before that.
+	// Nothing is written until every forwarder has opened its watch, so no event may come before that.
 	if r.stale {
 		r.stale = false
 		r.send(ctx, reset, nil)
@@ -103,8 +103,8 @@ func (r *relay) watchList(ctx context.Context) error {
 	}
 }
 
-// sendChanges relays a watch that starts after the cursor's last whole revision.
-func (r *relay) sendChanges(ctx context.Context, w watch.Interface) error {
+// sendChanges forwards a watch that starts after the cursor's last whole revision.
+func (r *forwarder) sendChanges(ctx context.Context, w watch.Interface) error {
 	repeats := r.cursor.events
 	for {
 		e, revision, err := next(ctx, w)
@@ -126,19 +126,19 @@ func (r *relay) sendChanges(ctx context.Context, w watch.Interface) error {
 	}
 }
 
-func (r *relay) sendInitial(ctx context.Context, obj runtime.Object) {
+func (r *forwarder) sendInitial(ctx context.Context, obj runtime.Object) {
 	r.stale = true
 	r.send(ctx, watch.Added, obj)
 }
 
-func (r *relay) sendSynced(ctx context.Context, revision int64) {
+func (r *forwarder) sendSynced(ctx context.Context, revision int64) {
 	r.moveTo(cursor{revision: revision})
 	r.stale = false
 	r.send(ctx, synced, nil)
 }
 
 // moveTo gives the cursor its digest, if the cache can tell.
-func (r *relay) moveTo(p cursor) {
+func (r *forwarder) moveTo(p cursor) {
 	if r.digestAt != nil {
 		p.digest, p.known = r.digestAt(p.revision)
 	}
@@ -146,7 +146,7 @@ func (r *relay) moveTo(p cursor) {
 }
 
 // send drops every event once the stream has ended, so that none can follow one that was dropped.
-func (r *relay) send(ctx context.Context, kind watch.EventType, obj runtime.Object) {
+func (r *forwarder) send(ctx context.Context, kind watch.EventType, obj runtime.Object) {
 	if ctx.Err() != nil {
 		return
 	}
@@ -156,11 +156,11 @@ func (r *relay) send(ctx context.Context, kind watch.EventType, obj runtime.Obje
 	}
 }
 
-func (r *relay) options() *internalversion.ListOptions {
+func (r *forwarder) options() *internalversion.ListOptions {
 	return &internalversion.ListOptions{LabelSelector: r.target.labels, FieldSelector: r.target.fields, Watch: true, AllowWatchBookmarks: true}
 }
 
-func (r *relay) watch(ctx context.Context, options *internalversion.ListOptions) (watch.Interface, error) {
+func (r *forwarder) watch(ctx context.Context, options *internalversion.ListOptions) (watch.Interface, error) {
 	var digests apiwatch.Digests
 	if r.cursor.known {
 		digests.Revision, digests.Expected = r.cursor.revision, r.cursor.digest

@@ -46,13 +46,25 @@ controller-runtime-test:
 
 ## Build bin/crowsnest-apiserver: upstream's kube-apiserver on Crowsnest. See docs/kube-apiserver.md.
 .PHONY: crowsnest-apiserver
+IN_APISERVER = cd apiserver && version=$$(./ldflags.sh $$(go list -m -f '{{.Version}}' k8s.io/kubernetes))
 crowsnest-apiserver:
-	cd apiserver && version=$$(go list -m -f '{{.Version}}' k8s.io/kubernetes) && \
-		go build -ldflags "-X k8s.io/component-base/version.gitVersion=$$version" -o ../bin/crowsnest-apiserver .
+	$(IN_APISERVER) && go build -ldflags "$$version" -o ../bin/crowsnest-apiserver .
 
-## Start that server on stock, on Crowsnest and on stock again, over one etcd.
+## Write bin/crowsnest-apiserver-ARCH.tar, an OCI image of that server. ARCH is amd64 or arm64; IMAGE is its name.
+.PHONY: image
+ARCH = $(shell go env GOHOSTARCH)
+IMAGE = localhost/crowsnest-apiserver
+image:
+	@case '$(ARCH)' in amd64 | arm64) ;; *) echo 'ARCH must be amd64 or arm64, not "$(ARCH)"' >&2; exit 1 ;; esac
+	$(IN_APISERVER) && programs=../bin/linux-$(ARCH) && \
+		GOOS=linux GOARCH=$(ARCH) go build -ldflags "-s -w $$version" -o $$programs/ . k8s.io/component-base/logs/kube-log-runner && \
+		go run -ldflags "$$version" ./image -server $$programs/apiserver -runner $$programs/kube-log-runner -license ../LICENSE \
+			-name '$(IMAGE)' -out ../bin/crowsnest-apiserver-$(ARCH).tar
+	@echo 'The archive is bin/crowsnest-apiserver-$(ARCH).tar'
+
+## Start that server on stock, on Crowsnest and on stock again, over one etcd, and its image with kubeadm's flags.
 .PHONY: apiserver-test
-apiserver-test: crowsnest-apiserver
+apiserver-test: crowsnest-apiserver image
 	go -C apiserver test -count=1 -timeout 20m ./...
 
 .PHONY: bin/kube-run

@@ -15,7 +15,9 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 	featuremetrics "k8s.io/component-base/metrics/prometheus/feature"
 	"k8s.io/component-base/term"
+	"k8s.io/component-base/version"
 	"k8s.io/component-base/version/verflag"
+	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 
@@ -53,6 +55,8 @@ func newCommand() *cobra.Command {
 			if err := logsapi.ValidateAndApply(s.kube.Logs, utilfeature.DefaultFeatureGate); err != nil {
 				return err
 			}
+			build := version.Get()
+			klog.FromContext(command.Context()).Info("Starting "+name, "version", build.GitVersion, "commit", build.GitCommit, "crowsnest", s.enabled)
 			cliflag.PrintFlags(command.Flags())
 			return s.run(command.Context())
 		},

@@ -1,2 +1,2 @@
-// Package smoke tests the built bin/crowsnest-apiserver as a process. Run it with "make apiserver-test".
+// Package smoke tests the built bin/crowsnest-apiserver, and its image, as processes. Run it with "make apiserver-test".
 package smoke

@@ -14,7 +14,6 @@ import (
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
 // Options are Crowsnest's own. The zero value has the defaults.
@@ -28,7 +27,7 @@ type Options struct {
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, kube options.CompletedOptions, o Options) (err error) {
-	klog.FromContext(ctx).Info("Starting kube-apiserver on Crowsnest", "version", version.Get().GitVersion, "crowsnestVersion", telemetry.Version())
+	klog.FromContext(ctx).Info("Starting kube-apiserver on Crowsnest", "version", version.Get().GitVersion)
 	// The metrics of the server's own informers carry this name, so it is the same as on stock.
 	if kube.InformerName == nil {
 		if kube.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {

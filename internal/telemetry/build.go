@@ -20,12 +20,6 @@ var thisModule = strings.TrimSuffix(reflect.TypeFor[Resource]().PkgPath(), "/int
 // linkedVersion is set by apiserver/ldflags.sh. That server takes this module from a folder, so Go records no version for it.
 var linkedVersion string
 
-// Version returns that of Crowsnest in this binary.
-func Version() string {
-	build, _ := debug.ReadBuildInfo()
-	return cmp.Or(linkedVersion, moduleVersion(build, thisModule))
-}
-
 func registerBuildInfo() {
 	gauge := metrics.NewGaugeVec(&metrics.GaugeOpts{
 		Namespace: namespace, Name: "build_info", StabilityLevel: metrics.ALPHA,
@@ -33,7 +27,7 @@ func registerBuildInfo() {
 	}, []string{"version", "apiserver_version", "go_version"})
 	legacyregistry.MustRegister(gauge)
 	build, _ := debug.ReadBuildInfo()
-	gauge.WithLabelValues(Version(), moduleVersion(build, "k8s.io/apiserver"), runtime.Version()).Set(1)
+	gauge.WithLabelValues(cmp.Or(linkedVersion, moduleVersion(build, thisModule)), moduleVersion(build, "k8s.io/apiserver"), runtime.Version()).Set(1)
 }
 
 // moduleVersion returns the version of a module's code. One that comes from a folder has none, and

@@ -88,17 +88,22 @@ kube-test: bin/kube-run bin/kine-0.17.8
 upstream-test: bin/etcd-3.7.5
 	CROWSNEST_TEST_UPSTREAM_ETCD="$(CURDIR)/$<" go test -tags kube -count=1 -timeout 90m -v -run '^TestKubernetes$$/$(ONLY)' ./integration/upstream
 
-## Measure Crowsnest beside the stock cacher (about 55 minutes). Pass flags in BENCH; see bench/README.md.
+## Measure Crowsnest beside the stock cacher (under half an hour). Pass flags in BENCH; see bench/README.md.
 .PHONY: bench
 bench: crowsnest-apiserver
 	go run ./bench $(value BENCH)
 
+## Measure the cache's memory alone, in seconds. BENCH='-from pods.json' takes your own objects.
+.PHONY: bench-memory
+bench-memory:
+	go run ./bench -rows '^heap-(fill|updated)$$' -repetitions 1 $(value BENCH)
+
 ## Run every benchmark row at a small size; fails only if a run is invalid.
 .PHONY: bench-quick
 bench-quick: crowsnest-apiserver
-	go run ./bench -quick -extended -objects 200 -repetitions 1 -out bench/out/quick $(value BENCH)
+	go run ./bench -quick -objects 200 -out bench/out/quick $(value BENCH)
 
-## Put the results of the last `make bench` into docs/performance.md and its chart.
+## Write the last `make bench` into bench/results.md, docs/performance.md and its chart.
 .PHONY: bench-publish
 bench-publish:
 	go run ./bench -publish docs/performance.md

@@ -37,53 +37,53 @@ type forwarder struct {
 	stale bool
 }
 
-func (r *forwarder) run(ctx context.Context) { apiwatch.Retry(ctx, r.sendAll, r.failed) }
+func (f *forwarder) run(ctx context.Context) { apiwatch.Retry(ctx, f.sendAll, f.failed) }
 
 // sendAll sends what comes after the cursor, and returns why it had to stop.
-func (r *forwarder) sendAll(ctx context.Context) error {
-	if r.cursor != (cursor{}) {
-		return r.resume(ctx)
+func (f *forwarder) sendAll(ctx context.Context) error {
+	if f.cursor != (cursor{}) {
+		return f.resume(ctx)
 	}
-	return r.watchList(ctx)
+	return f.watchList(ctx)
 }
 
-func (r *forwarder) failed(ctx context.Context, err error) {
+func (f *forwarder) failed(ctx context.Context, err error) {
 	switch {
 	// A revision that is too large is from before the store was restored.
 	case apierrors.IsResourceExpired(err), apierrors.IsGone(err), storage.IsTooLargeResourceVersion(err):
-		r.stale = r.stale || r.cursor != cursor{}
-		r.cursor = cursor{}
+		f.stale = f.stale || f.cursor != cursor{}
+		f.cursor = cursor{}
 	case !errors.Is(err, apiwatch.ErrEnded):
-		r.send(ctx, watch.Error, responsewriters.ErrorToAPIStatus(err))
+		f.send(ctx, watch.Error, responsewriters.ErrorToAPIStatus(err))
 	}
 }
 
-func (r *forwarder) resume(ctx context.Context) error {
-	options := r.options()
-	options.ResourceVersion = strconv.FormatInt(r.cursor.lastComplete(), 10)
-	w, err := r.watch(ctx, options)
+func (f *forwarder) resume(ctx context.Context) error {
+	options := f.options()
+	options.ResourceVersion = strconv.FormatInt(f.cursor.lastComplete(), 10)
+	w, err := f.watch(ctx, options)
 	if err != nil {
 		return err
 	}
 	defer w.Stop()
-	if r.cursor.known && r.digestAt == nil {
+	if f.cursor.known && f.digestAt == nil {
 		return errDigestUnchecked
 	}
-	if !r.cursor.known {
-		r.moveTo(r.cursor)
-		r.send(ctx, cursorOnly, nil)
+	if !f.cursor.known {
+		f.moveTo(f.cursor)
+		f.send(ctx, cursorOnly, nil)
 	}
-	return r.sendChanges(ctx, w)
+	return f.sendChanges(ctx, w)
 }
 
-func (r *forwarder) watchList(ctx context.Context) error {
-	options := r.options()
+func (f *forwarder) watchList(ctx context.Context) error {
+	options := f.options()
 	options.SendInitialEvents, options.ResourceVersionMatch = new(true), metav1.ResourceVersionMatchNotOlderThan
-	w, err := r.watch(ctx, options)
+	w, err := f.watch(ctx, options)
 	// Nothing is written until every forwarder has opened its watch, so no event may come before that.
-	if r.stale {
-		r.stale = false
-		r.send(ctx, reset, nil)
+	if f.stale {
+		f.stale = false
+		f.send(ctx, reset, nil)
 	}
 	if err != nil {
 		return err
@@ -95,81 +95,81 @@ func (r *forwarder) watchList(ctx context.Context) error {
 			return err
 		}
 		if e.Type != watch.Bookmark {
-			r.sendInitial(ctx, e.Object)
+			f.sendInitial(ctx, e.Object)
 		} else if end, _ := storage.HasInitialEventsEndBookmarkAnnotation(e.Object); end {
-			r.sendSynced(ctx, revision)
-			return r.sendChanges(ctx, w)
+			f.sendSynced(ctx, revision)
+			return f.sendChanges(ctx, w)
 		}
 	}
 }
 
 // sendChanges forwards a watch that starts after the cursor's last whole revision.
-func (r *forwarder) sendChanges(ctx context.Context, w watch.Interface) error {
-	repeats := r.cursor.events
+func (f *forwarder) sendChanges(ctx context.Context, w watch.Interface) error {
+	repeats := f.cursor.events
 	for {
 		e, revision, err := next(ctx, w)
 		switch {
 		case err != nil:
 			return err
-		case e.Type == watch.Bookmark && revision < r.cursor.revision:
-		case repeats > 0 && (e.Type == watch.Bookmark || revision != r.cursor.revision):
+		case e.Type == watch.Bookmark && revision < f.cursor.revision:
+		case repeats > 0 && (e.Type == watch.Bookmark || revision != f.cursor.revision):
 			return errDiverged
 		case repeats > 0:
 			repeats--
 		case e.Type == watch.Bookmark:
-			r.moveTo(cursor{revision: revision})
-			r.send(ctx, watch.Bookmark, nil)
+			f.moveTo(cursor{revision: revision})
+			f.send(ctx, watch.Bookmark, nil)
 		default:
-			r.moveTo(r.cursor.after(revision))
-			r.send(ctx, e.Type, e.Object)
+			f.moveTo(f.cursor.after(revision))
+			f.send(ctx, e.Type, e.Object)
 		}
 	}
 }
 
-func (r *forwarder) sendInitial(ctx context.Context, obj runtime.Object) {
-	r.stale = true
-	r.send(ctx, watch.Added, obj)
+func (f *forwarder) sendInitial(ctx context.Context, obj runtime.Object) {
+	f.stale = true
+	f.send(ctx, watch.Added, obj)
 }
 
-func (r *forwarder) sendSynced(ctx context.Context, revision int64) {
-	r.moveTo(cursor{revision: revision})
-	r.stale = false
-	r.send(ctx, synced, nil)
+func (f *forwarder) sendSynced(ctx context.Context, revision int64) {
+	f.moveTo(cursor{revision: revision})
+	f.stale = false
+	f.send(ctx, synced, nil)
 }
 
 // moveTo gives the cursor its digest, if the cache can tell.
-func (r *forwarder) moveTo(p cursor) {
-	if r.digestAt != nil {
-		p.digest, p.known = r.digestAt(p.revision)
+func (f *forwarder) moveTo(p cursor) {
+	if f.digestAt != nil {
+		p.digest, p.known = f.digestAt(p.revision)
 	}
-	r.cursor = p
+	f.cursor = p
 }
 
 // send drops every event once the stream has ended, so that none can follow one that was dropped.
-func (r *forwarder) send(ctx context.Context, kind watch.EventType, obj runtime.Object) {
+func (f *forwarder) send(ctx context.Context, kind watch.EventType, obj runtime.Object) {
 	if ctx.Err() != nil {
 		return
 	}
 	select {
-	case r.events <- event{index: r.index, kind: kind, object: obj, cursor: r.cursor}:
+	case f.events <- event{index: f.index, kind: kind, object: obj, cursor: f.cursor}:
 	case <-ctx.Done():
 	}
 }
 
-func (r *forwarder) options() *internalversion.ListOptions {
-	return &internalversion.ListOptions{LabelSelector: r.target.labels, FieldSelector: r.target.fields, Watch: true, AllowWatchBookmarks: true}
+func (f *forwarder) options() *internalversion.ListOptions {
+	return &internalversion.ListOptions{LabelSelector: f.target.labels, FieldSelector: f.target.fields, Watch: true, AllowWatchBookmarks: true}
 }
 
-func (r *forwarder) watch(ctx context.Context, options *internalversion.ListOptions) (watch.Interface, error) {
+func (f *forwarder) watch(ctx context.Context, options *internalversion.ListOptions) (watch.Interface, error) {
 	var digests apiwatch.Digests
-	if r.cursor.known {
-		digests.Revision, digests.Expected = r.cursor.revision, r.cursor.digest
+	if f.cursor.known {
+		digests.Revision, digests.Expected = f.cursor.revision, f.cursor.digest
 	}
-	w, err := r.target.resource.Watch(apiwatch.WithDigests(ctx, &digests), options)
-	r.digestAt = digests.At
-	if r.opened != nil {
-		r.opened <- err
-		r.opened = nil
+	w, err := f.target.resource.Watch(apiwatch.WithDigests(ctx, &digests), options)
+	f.digestAt = digests.At
+	if f.opened != nil {
+		f.opened <- err
+		f.opened = nil
 	}
 	return w, err
 }

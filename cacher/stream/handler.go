@@ -21,7 +21,7 @@ import (
 	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
-// eventBuffer is how many events may wait between a stream's forwards and its writer.
+// eventBuffer is how many events may wait between a stream's forwarders and its writer.
 const eventBuffer = 64
 
 // Handler serves streams. It expects the user in the request's context, where the server's
@@ -108,7 +108,7 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 
 	events, opened := make(chan event, eventBuffer), make(chan error, len(targets))
 	for i, t := range targets {
-		r := &forwarder{target: t, index: i, cursor: t.start, stale: t.stale, events: events, opened: opened}
+		f := &forwarder{target: t, index: i, cursor: t.start, stale: t.stale, events: events, opened: opened}
 		forwarders.Go(func() {
 			// The server's own recovery covers only the request's goroutine.
 			defer func() {
@@ -117,7 +117,7 @@ func (h *Handler) stream(ctx context.Context, w http.ResponseWriter, targets []*
 					cancel()
 				}
 			}()
-			r.run(t.context(ctx))
+			f.run(t.context(ctx))
 		})
 	}
 	if err := h.awaitWatches(ctx, opened, len(targets)); err != nil {

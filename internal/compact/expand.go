@@ -105,12 +105,12 @@ func (im image) appendSegments(segments []segment, from, to, at int) []segment {
 	return segments
 }
 
-// cut returns the n stable bytes at a place in the image, or nothing unless p has them all.
-func (p *segment) cut(at, n int) string {
-	if p.stable == "" || at+n > p.end {
+// cut returns the n stable bytes at a place in the image, or nothing unless s has them all.
+func (s *segment) cut(at, n int) string {
+	if s.stable == "" || at+n > s.end {
 		return ""
 	}
-	return p.stable[len(p.stable)-(p.end-at):][:n]
+	return s.stable[len(s.stable)-(s.end-at):][:n]
 }
 
 // view returns b as a string, for as long as b does not change.

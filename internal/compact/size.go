@@ -104,58 +104,58 @@ type reference struct {
 }
 
 // first reports whether v, a pointer, slice or map, leads somewhere new.
-func (m *sizer) first(v reflect.Value) bool {
+func (s *sizer) first(v reflect.Value) bool {
 	if v.IsNil() {
 		return false
 	}
-	if m.counted == nil {
-		if m.depth < treeDepth {
+	if s.counted == nil {
+		if s.depth < treeDepth {
 			return true
 		}
-		m.counted = map[reference]bool{}
+		s.counted = map[reference]bool{}
 	}
 	ref := reference{v.UnsafePointer(), v.Type()}
-	counted := m.counted[ref]
-	m.counted[ref] = true
+	counted := s.counted[ref]
+	s.counted[ref] = true
 	return !counted
 }
 
 // reachable returns the bytes that v refers to, without those of v itself.
-func (m *sizer) reachable(v reflect.Value) int {
+func (s *sizer) reachable(v reflect.Value) int {
 	n := 0
-	m.depth++
+	s.depth++
 	switch v.Kind() {
 	case reflect.String:
 		n = AllocSize(v.Len())
 	case reflect.Pointer:
-		if v.Type() != reflect.TypeFor[*time.Location]() && m.first(v) { // zones are shared
-			n = AllocSize(int(v.Type().Elem().Size())) + m.reachable(v.Elem())
+		if v.Type() != reflect.TypeFor[*time.Location]() && s.first(v) { // zones are shared
+			n = AllocSize(int(v.Type().Elem().Size())) + s.reachable(v.Elem())
 		}
 	case reflect.Interface:
 		if v = v.Elem(); v.IsValid() && v.Kind() != reflect.Pointer && v.Kind() != reflect.Map {
 			n = AllocSize(int(v.Type().Size()))
 		}
-		n += m.reachable(v)
+		n += s.reachable(v)
 	case reflect.Struct:
 		for i := range v.NumField() {
-			n += m.reachable(v.Field(i))
+			n += s.reachable(v.Field(i))
 		}
 	case reflect.Array:
-		n = m.elements(v)
+		n = s.elements(v)
 	case reflect.Slice:
-		if m.first(v) {
-			n = AllocSize(v.Cap()*int(v.Type().Elem().Size())) + m.elements(v)
+		if s.first(v) {
+			n = AllocSize(v.Cap()*int(v.Type().Elem().Size())) + s.elements(v)
 		}
 	case reflect.Map:
-		if m.first(v) {
-			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size())) + m.members(v)
+		if s.first(v) {
+			n = mapSize(v.Len(), int(v.Type().Key().Size()+v.Type().Elem().Size())) + s.members(v)
 		}
 	}
-	m.depth--
+	s.depth--
 	return n
 }
 
-func (m *sizer) members(v reflect.Value) int {
+func (s *sizer) members(v reflect.Value) int {
 	n := 0
 	// The maps that are likely to be long are spared reflection's two allocations for each member.
 	if v.CanInterface() {
@@ -173,16 +173,16 @@ func (m *sizer) members(v reflect.Value) int {
 		}
 	}
 	for it := v.MapRange(); it.Next(); {
-		n += m.reachable(it.Key()) + m.reachable(it.Value())
+		n += s.reachable(it.Key()) + s.reachable(it.Value())
 	}
 	return n
 }
 
-func (m *sizer) elements(v reflect.Value) int {
+func (s *sizer) elements(v reflect.Value) int {
 	n := 0
 	if !isScalar(v.Type().Elem()) {
 		for i := range v.Len() {
-			n += m.reachable(v.Index(i))
+			n += s.reachable(v.Index(i))
 		}
 	}
 	return n

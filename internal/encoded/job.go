@@ -32,8 +32,8 @@ type encodedRun struct {
 	items []item
 }
 
-func (p *encodedRun) blockRole() role {
-	if p.partial {
+func (r *encodedRun) blockRole() role {
+	if r.partial {
 		return asPartialBlock
 	}
 	return asBlock
@@ -51,7 +51,7 @@ type miss struct {
 type chunkPlan struct {
 	misses []*miss
 	weight int
-	// run is set if they are all of its objects, and their chunk may be its block.
+	// run is set if the misses are all of its objects, so that their chunk may be its block.
 	run *encodedRun
 }
 

@@ -89,13 +89,13 @@ func (s Sender) Send(ctx context.Context, prefix string, stage Stage, out *Outpu
 	return out.err
 }
 
-func (p *encodedRun) sizes(each func(int)) {
-	if p.whole != nil {
-		for _, s := range p.whole.spans {
+func (r *encodedRun) sizes(each func(int)) {
+	if r.whole != nil {
+		for _, s := range r.whole.spans {
 			each(int(s.size))
 		}
 	}
-	for _, it := range p.items {
+	for _, it := range r.items {
 		each(it.size())
 	}
 }

@@ -64,7 +64,7 @@ type Store struct {
 	config Config
 	budget *memory.Budget
 
-	mu             sync.Mutex // guards the fields below, changes to slots, and cached.slots
+	mu             sync.Mutex // guards the fields below, changes to slots, and cachedChunk.slots
 	frames, shared *memory.LRU[*cachedChunk]
 	closed         bool
 }

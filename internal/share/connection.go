@@ -34,7 +34,7 @@ func (c *connection) forget() {
 	c.w = nil
 }
 
-// pastDeadline is a deadline that has passed on any clock. For one that has not, HTTP/2 starts a timer, which the end
+// pastDeadline has passed on any clock. For a deadline that has not, HTTP/2 starts a timer, which the end
 // of the response could overtake.
 var pastDeadline = time.Unix(1, 0)
 

@@ -71,7 +71,7 @@ type takenList struct {
 	x           *exchange
 	resource    *Resource
 	acceptsGzip bool
-	// ignoreMismatch is set if a failure says nothing against the bytes that are kept: these are not, or a batch
+	// ignoreMismatch is set if a failure says nothing against the bytes that are kept: the list uses none, or a batch
 	// has reached another store, after an edit of the resource's definition.
 	ignoreMismatch atomic.Bool
 

@@ -42,7 +42,7 @@ type follower struct {
 	after     int64
 	held      []feed.Record
 	heldSince time.Time
-	// unconfirmedKeys has the keys of the revision after, if only silence has closed that. A new watch repeats
+	// unconfirmedKeys has the keys of the last revision passed on, if only silence has closed that. A new watch repeats
 	// it, so that a straggler cannot hide behind the end of the last.
 	unconfirmedKeys sets.Set[string]
 }

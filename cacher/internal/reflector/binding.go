@@ -46,7 +46,7 @@ func newBinding(r *cacher.Resource) *Binding {
 
 // ReadVersion returns the resource version at which a read shows all that handlers have been told.
 func (b *Binding) ReadVersion(ctx context.Context) string {
-	// What keeps reach from an answer will fail the read too, or send it to the store.
+	// Whatever fails catchUp will fail the read too, or send it to the store.
 	if !b.caughtUp.Load() {
 		if b.catchUp(ctx, math.MaxInt64) != nil {
 			return consistent

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// stalledTimeout replaces the freshness timeout once that has been paid in vain.
+	// stalledTimeout replaces the freshness timeout once a wait for the cache has timed out.
 	stalledTimeout = 20 * time.Millisecond
 	// largeReadTimeouts is how many freshness timeouts a large read waits for a cache that is on its way. A
 	// scan of the store in its place would only take the cores from it.
@@ -164,7 +164,7 @@ func (f *freshness) prepareBookmarks() {
 }
 
 // onBeat asks for progress when told to catch up, and repeats the request at each beat until it is met or overdue.
-// What the feed has received already is owed in the same way, whether or not it was told.
+// What the feed has received already falls due in the same way, whether or not the cache was told to catch up.
 func (f *freshness) onBeat(beat schedule.Beat) {
 	f.lastBeat.Store(&beat)
 	if beat.Err != nil {

@@ -44,7 +44,7 @@ type Session struct {
 	feed     *feed.Feed
 	filledAt time.Time
 
-	// Other records than the feed's have a decoder of their own, so that they cannot start its giveUpCooldown.
+	// sideDecoder is for records that are not the feed's, so that they cannot start decoder's giveUpCooldown.
 	decoder, sideDecoder *decoder
 
 	fresh    *freshness

@@ -44,8 +44,8 @@ func firstWithRoom(streams []int64, limit int64) int {
 }
 
 // intercept is a grpc.StreamClientInterceptor that moves the stream to a client with room.
-func (l *streamRouter) intercept(ctx context.Context, desc *grpc.StreamDesc, own *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	conn, release, err := l.take(own)
+func (r *streamRouter) intercept(ctx context.Context, desc *grpc.StreamDesc, own *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	conn, release, err := r.take(own)
 	if err != nil {
 		return nil, err
 	}
@@ -57,37 +57,37 @@ func (l *streamRouter) intercept(ctx context.Context, desc *grpc.StreamDesc, own
 }
 
 // take returns a connection, and a function that gives the place back however often it is called.
-func (l *streamRouter) take(own *grpc.ClientConn) (*grpc.ClientConn, func(), error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
+func (r *streamRouter) take(own *grpc.ClientConn) (*grpc.ClientConn, func(), error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
 		return nil, nil, status.Error(codes.Canceled, "the connection to etcd is closed")
 	}
-	client := firstWithRoom(l.streams, l.limit.get())
-	if client == len(l.streams) {
-		extra, err := l.dial()
+	client := firstWithRoom(r.streams, r.limit.get())
+	if client == len(r.streams) {
+		extra, err := r.dial()
 		if err != nil {
 			return nil, nil, err
 		}
-		l.streams, l.extra = append(l.streams, 0), append(l.extra, extra)
+		r.streams, r.extra = append(r.streams, 0), append(r.extra, extra)
 	}
 	conn := own
 	if client > 0 {
-		conn = l.extra[client-1].ActiveConnection()
+		conn = r.extra[client-1].ActiveConnection()
 	}
-	l.streams[client]++
+	r.streams[client]++
 	return conn, sync.OnceFunc(func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.streams[client]--
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.streams[client]--
 	}), nil
 }
 
-func (l *streamRouter) close() {
-	l.mu.Lock()
-	l.closed = true
-	l.mu.Unlock()
-	for _, extra := range l.extra {
+func (r *streamRouter) close() {
+	r.mu.Lock()
+	r.closed = true
+	r.mu.Unlock()
+	for _, extra := range r.extra {
 		_ = extra.Close()
 	}
 }

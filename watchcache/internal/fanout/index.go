@@ -124,7 +124,7 @@ func (x *watcherIndex) remove(w *Watcher) {
 	}
 }
 
-// chooseTerm chooses the term whose buckets a new selector goes in, and whether dispatch evaluates it.
+// chooseTerm returns the term whose buckets a new selector goes in, and whether dispatch evaluates the selector.
 func (s *scope) chooseTerm(sel *selector.Selector, declared []selector.Attribute) (_ selector.Term, shared bool) {
 	terms := sel.Terms[:min(len(sel.Terms), selector.MaxLightWeight)]
 	if t := s.lightest(terms, selector.MaxTermValues, declared); sel.Weight <= selector.MaxLightWeight && s.weight(t)+sel.Weight <= maxBucketWeight {

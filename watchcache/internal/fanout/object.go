@@ -52,7 +52,7 @@ type eventObject struct {
 	deletedAt int64
 	store     *encoded.Store
 	out       *outbox // that it was sent to; nil for a copy
-	// frames has that of an initial event, at the entry's place in it.
+	// frames, unless it is nil, has the frame of an initial event at frameIndex.
 	frames     *encoded.FrameSet
 	frameIndex int
 	// own backs the metadata methods that the entry cannot answer.

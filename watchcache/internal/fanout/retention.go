@@ -46,7 +46,7 @@ type retention struct {
 type retainedQueue struct {
 	events ringbuffer.Buffer[retainedEvent]
 	bytes  int64
-	// The watcher has stood at position since then.
+	// since is when the watcher was first seen at position.
 	position int64
 	since    time.Time
 }

@@ -7,6 +7,8 @@
 //
 // A budget has no goroutine. Whoever has added to an account calls [Budget.Enforce], at a point where
 // it holds no lock and nobody's events wait for it, and so pays for the room that it took.
+//
+// A [Meter] measures the whole process, and [Advise] says which limits would fit it.
 package memory
 
 import (
@@ -96,6 +98,8 @@ func level(sizes []int64, room int64) int64 {
 const (
 	minDefaultBudget = 16 << 20
 	maxDefaultBudget = 2 << 30
+	// Between those, the default budget is 1/goMemLimitShare of GOMEMLIMIT.
+	goMemLimitShare = 4
 )
 
 // Default returns the budget of all caches that were given none. It is a share of the process's
@@ -121,7 +125,7 @@ func lowestLimit(sources ...memlimit.Provider) int64 {
 func budgetFor(goMemLimit, available int64) int64 {
 	budget := available / 8
 	if goMemLimit != math.MaxInt64 && goMemLimit <= available {
-		budget = goMemLimit / 4
+		budget = goMemLimit / goMemLimitShare
 	}
 	return min(max(budget, minDefaultBudget), maxDefaultBudget)
 }

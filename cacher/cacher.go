@@ -24,6 +24,7 @@ import (
 type Cacher struct {
 	settings  settings.Settings
 	budget    *memory.Budget
+	meter     *memory.Meter
 	pool      etcd3.Pool
 	fallbacks fallbacks
 	refusals  *clients.RefusalLog
@@ -55,6 +56,7 @@ func New(opts ...Option) (*Cacher, error) {
 	if s.MemoryBudget != 0 {
 		c.budget = memory.NewBudget(s.MemoryBudget)
 	}
+	c.meter = memory.NewMeter(c.budget)
 	return c, nil
 }
 

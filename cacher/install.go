@@ -23,7 +23,7 @@ import (
 //
 // It wraps config.RESTOptionsGetter as [Wrap] does, adds [Cacher.ReadyzCheck] to /readyz, and
 // serves [Cacher.StatusHandler] at [StatusPath], behind the server's authentication and authorization.
-// It counts each client's lists and watches for that view.
+// It counts each client's lists, watches and writes for that view.
 // It also ends the handler chain with a filter that answers lists, and the initial events of watches,
 // a batch at a time and from bytes that all clients share. That applies only where it cannot change the
 // answer: a registry that declares its own List is served whole, when there is memory for it.
@@ -114,13 +114,15 @@ type server struct {
 	chainRuns, bypassed atomic.Bool
 }
 
+const filterBypassed = "requests bypass the filter of cacher.Install"
+
 // whyNoFilter says why Crowsnest sees nothing of the server's HTTP requests, if that is so.
 func (s *server) whyNoFilter() string {
 	switch {
 	case s.clients == nil:
 		return "the server does not use cacher.Install"
 	case s.bypassed.Load():
-		return "requests bypass the filter of cacher.Install"
+		return filterBypassed
 	}
 	return ""
 }

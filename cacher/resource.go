@@ -141,7 +141,7 @@ func (c *Cacher) open(r *Resource, args openArgs, withCache bool) (destroy func(
 		s := c.newCached(r, args, lists)
 		r.Storage, stop = s, s.stop
 	} else {
-		r.Storage = &uncached{Source: source, lister: lists, refusals: c.refusals, places: quota.New(c.settings.MaxWatchers, r.name.String(), "watchers")}
+		r.Storage = &uncached{Source: source, lister: lists, refusals: c.refusals, places: quota.New(c.settings.MaxWatchers, r.name.String(), "watchers"), count: c.countOf(r.name)}
 	}
 	r.version, r.onDemand = versionOf(r, args.config), c.server.chainRuns.Load()
 

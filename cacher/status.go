@@ -3,6 +3,7 @@ package cacher
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
 	"github.com/crowsnest/crowsnest/internal/clients"
@@ -32,6 +33,7 @@ var states = map[session.State]State{
 
 // Status describes a Cacher at one moment.
 type Status struct {
+	Summary   Summary          `json:"summary"`
 	Memory    MemoryStatus     `json:"memory"`
 	Resources []ResourceStatus `json:"resources"`
 	// Clients are the twenty heaviest users, heaviest first. Without [Install] there are none, and WhyNoClients says so.
@@ -54,7 +56,13 @@ type MemoryStatus struct {
 	Incoming  int64 `json:"incoming"`
 }
 
-// ResourceStatus describes one store. A custom resource has one for each version.
+// budgeted is the part that the budget bounds.
+func (m MemoryStatus) budgeted() int64 {
+	return m.History + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
+}
+
+// ResourceStatus describes one store. A custom resource has one for each version, and so may a resource
+// that is served in several groups or versions, as events are.
 type ResourceStatus struct {
 	Group    string `json:"group"`
 	Resource string `json:"resource"`
@@ -78,8 +86,15 @@ type ResourceStatus struct {
 	HistoryFloor  int64 `json:"historyFloor"`
 	HistoryEvents int   `json:"historyEvents"`
 
-	Objects    int `json:"objects"`
-	Unreadable int `json:"unreadable"`
+	// Objects are those in the cache.
+	Objects int `json:"objects"`
+	// StoredObjects are those in the store, and nil if that is not known, as during a fill. For an uncached
+	// resource they are the server's own last count, which it made at CountedAt.
+	StoredObjects *int64    `json:"storedObjects,omitempty"`
+	CountedAt     time.Time `json:"countedAt,omitzero"`
+	// StoredBytes is the size of the cached objects' values in etcd. Over a backend it is an estimate.
+	StoredBytes int64 `json:"storedBytes,omitempty"`
+	Unreadable  int   `json:"unreadable"`
 	// UnreadableKeys are the first ten.
 	UnreadableKeys []string `json:"unreadableKeys,omitempty"`
 	Indexes        int      `json:"indexes"`
@@ -95,8 +110,8 @@ func memoryOf(u memory.Usage, budget int64) MemoryStatus {
 	return MemoryStatus{budget, u[memory.Entries], u[memory.History], u[memory.Decoded], u[memory.Frames], u[memory.Shared], u[memory.Indexes], u[memory.Snapshots], u[memory.Incoming]}
 }
 
-// ClientLoad is what was asked of the server in the last five minutes. It counts the HTTP lists and
-// watches that were authorized and admitted by priority and fairness, of any resource.
+// ClientLoad is what was asked of the server in the last five minutes. It counts the HTTP lists, watches
+// and writes that were authorized and admitted by priority and fairness, of any resource.
 type ClientLoad struct {
 	// Lists includes watches with sendInitialEvents.
 	Lists int64 `json:"lists"`
@@ -104,8 +119,10 @@ type ClientLoad struct {
 	Bytes int64 `json:"bytes"`
 	// Watches are those that are open now.
 	Watches int64 `json:"watches"`
-	// Refusals are answers with status 429.
+	// Refusals are the lists and watches that were answered with status 429.
 	Refusals int64 `json:"refusals"`
+	// Writes are the requests to create, update, patch or delete, whatever their answer.
+	Writes int64 `json:"writes"`
 }
 
 // ClientStatus is one user's load, over all its user agents and resources. In its strings, whatever
@@ -139,7 +156,8 @@ func heaviestClients(table *clients.Table) []ClientStatus {
 	return heaviest
 }
 
-// Status returns the state of every resource, ordered by group, name and version, and the heaviest clients.
+// Status returns a summary, the state of every resource, ordered by group, name and version, and the
+// heaviest clients. It asks nothing of the store, and causes no garbage collection.
 func (c *Cacher) Status() Status {
 	all := Status{Resources: []ResourceStatus{}, Clients: []ClientStatus{}, WhyNoClients: c.server.whyNoFilter()}
 	if all.WhyNoClients == "" {
@@ -155,11 +173,15 @@ func (c *Cacher) Status() Status {
 				State: states[st.State], Cause: st.Cause, Reduced: st.Reduced, Rebuilds: st.Rebuilds,
 				SharingStopped: s.shared.Distrusted(), WhyNotShared: s.shared.WhyNotShared(),
 				Revision: st.Revision, HistoryFloor: st.HistoryFloor, HistoryEvents: st.HistoryEvents,
-				Objects: st.Entries, Unreadable: st.Unreadable, UnreadableKeys: st.UnreadableKeys, Indexes: st.Indexes,
+				Objects: st.Entries, StoredBytes: st.StoredBytes, Unreadable: st.Unreadable, UnreadableKeys: st.UnreadableKeys, Indexes: st.Indexes,
 				Watchers: st.Starting + st.Live + st.Lagging, LaggingWatchers: st.Lagging, Memory: memoryOf(st.Memory, 0),
+			}
+			if st.State != session.Filling && st.State != session.Rebuilding {
+				resource.StoredObjects = new(int64(st.Entries))
 			}
 			total.Add(st.Memory)
 		case *uncached:
+			resource.StoredObjects, resource.CountedAt = s.count.get()
 			if cause := s.WhyNoCompaction(); cause != nil {
 				resource.Reduced = session.NoCompaction + ": " + cause.Error()
 			}
@@ -175,5 +197,6 @@ func (c *Cacher) Status() Status {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.Version, b.Version))
 	})
 	all.Memory = memoryOf(total, c.budget.Limit())
+	all.Summary = summarize(all, c.meter.Read(), c.settings.MemoryBudget)
 	return all
 }

@@ -20,6 +20,25 @@ type uncached struct {
 	*lister
 	refusals *clients.RefusalLog
 	places   *quota.Quota
+	count    *lastCount
+}
+
+// Stats implements storage.Interface.
+func (u *uncached) Stats(ctx context.Context) (storage.Stats, error) {
+	stats, err := u.Source.Stats(ctx)
+	if err == nil {
+		u.count.set(stats.ObjectCount)
+	}
+	return stats, err
+}
+
+// Create implements storage.Interface.
+func (u *uncached) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	err := u.Source.Create(ctx, key, obj, out, ttl)
+	if err == nil {
+		u.count.forgetIfZero()
+	}
+	return err
 }
 
 // GetList implements storage.Interface.

@@ -170,9 +170,22 @@ func expectCrowsnest(ctx context.Context, t *testing.T, server *localkube.Server
 			t.Errorf("the status view shows no ready cache with the %s", c.resource.Resource)
 		}
 	}
+	expectBriefView(ctx, t, server)
 	if checks, err := server.Get(ctx, "/readyz?verbose"); err != nil || !strings.Contains(string(checks), "[+]crowsnest-caches") {
 		t.Errorf("/readyz lacks Crowsnest's check: %v\n%s", err, checks)
 	}
+}
+
+func expectBriefView(ctx context.Context, t *testing.T, server *localkube.Server) {
+	brief, err := server.Get(ctx, cacher.StatusPath+"?format=text")
+	expect.NoError(t, err)
+	expect.AtMost(t, "lines of the view", strings.Count(string(brief), "\n"), 22)
+	for _, part := range []string{"Health:     OK.", "Uncached:   events: ", "a full budget of 48.0MiB"} {
+		expect.Contains(t, "the view", string(brief), part)
+	}
+	all, err := server.Get(ctx, cacher.StatusPath+"?format=text&all=true")
+	expect.NoError(t, err)
+	expect.Equal(t, "rows of events", strings.Count(string(all), "\nevents "), 1)
 }
 
 func expectStock(ctx context.Context, t *testing.T, server *localkube.Server) {

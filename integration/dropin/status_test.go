@@ -96,9 +96,12 @@ func TestStatusNamesTheHeaviestClients(t *testing.T) {
 		refused.Bytes += length(s.listAs(t.Context(), t, name, agent, watch), http.StatusTooManyRequests)
 	}
 	expect.Equal(t, "the user agent", s.awaitLoad(t, shownName, refused).Uses[0].UserAgent, shownAgent)
-	text := s.must(t, get(cacher.StatusPath+"?format=text")).Body
-	if row := regexp.QuoteMeta(shownName) + ` +pods\S+ +0 +\S+ +0 +5 +` + regexp.QuoteMeta(shownAgent) + "\n"; !regexp.MustCompile(row).MatchString(text) {
-		t.Errorf("no row matches %q in:\n%s", row, text)
+	for _, query := range []string{"?format=text", "?format=text&all=true"} {
+		text := s.must(t, get(cacher.StatusPath+query)).Body
+		if row := regexp.QuoteMeta(shownName) + ` +0 +0 +\S+ +0 +5 +pods\S+ +` + regexp.QuoteMeta(shownAgent) + "\n"; !regexp.MustCompile(row).MatchString(text) {
+			t.Errorf("no row matches %q in:\n%s", row, text)
+		}
+		expect.Equal(t, query+" has the small resource", strings.Contains(text, " Ready "), strings.Contains(query, "all"))
 	}
 	expect.Equal(t, "series that name a client", len(s.scrape(t).named(`.*(poller|mallory)`)), 0)
 
@@ -109,6 +112,21 @@ func TestStatusNamesTheHeaviestClients(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestStatusNamesAWriter(t *testing.T) {
+	t.Parallel()
+	const patches = 30
+	etcd, pods := testenv.StartEtcd(t), testenv.ManyPods("a", 1, 0)
+	seedPods(etcd, pods)
+	s := startPods(t, crowsnest, etcd.Transport(), namedInQuery, withCache(patientFill)).filled(t)
+	s.must(t, get(allPods+"?as=reader"))
+	for i := range patches {
+		s.must(t, mergePatch(podPath("a", pods[0].Name)+"?as=writer", fmt.Sprintf(`{"metadata":{"labels":{"n":"%d"}}}`, i)))
+	}
+	load := cacher.ClientLoad{Writes: patches}
+	expect.Equal(t, "the heaviest", s.status(t).Clients[0],
+		cacher.ClientStatus{User: "writer", ClientLoad: load, Uses: []cacher.ClientUse{{UserAgent: "dropin", Resource: example.Resource("pods").String(), ClientLoad: load}}})
 }
 
 // patientFill refuses no request during the fill, which would count as load and take a turn in the log.

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
 
 	"github.com/go-logr/logr/funcr"
 	"k8s.io/apiserver/pkg/authentication/user"
@@ -42,9 +43,10 @@ func TestCountsCoverTheLastMinutes(t *testing.T) {
 		for range 2 * Minutes {
 			time.Sleep(time.Minute)
 			list(table, "ann", "a", 100)
+			table.write("ann", pods("a"))
 			watch.count(Counts{Bytes: 1})
 		}
-		want := Counts{Lists: Minutes, Bytes: Minutes * 101, Watches: 1}
+		want := Counts{Lists: Minutes, Bytes: Minutes * 101, Watches: 1, Writes: Minutes}
 		expect.Equal(t, "busy", table.Heaviest(9, 9), []User{{"ann", want, []Use{{"a", "pods", want}}}})
 		time.Sleep(time.Hour)
 		expect.Equal(t, "quiet", table.Heaviest(9, 9)[0].Counts, Counts{Watches: 1})
@@ -150,6 +152,8 @@ func TestTableIsBounded(t *testing.T) {
 		expect.AtMost(t, "nodes", nodes, 1+usersPerShard*(1+usesPerUser))
 		expect.AtMost(t, "bytes of text", text, usersPerShard*(1+3*usesPerUser)*maxText)
 	}
+	// With the next size class, a full table would pass the 12 MB that the docs promise.
+	expect.AtMost(t, "bytes of a node", unsafe.Sizeof(node{}), 224)
 }
 
 func TestCountingAllocatesOnlyTheVisit(t *testing.T) {
@@ -157,6 +161,26 @@ func TestCountingAllocatesOnlyTheVisit(t *testing.T) {
 	expect.AtMost(t, "allocations of a list", testing.AllocsPerRun(100, func() { list(table, "ann", "a", 1) }), 1)
 	watch := table.begin("ann", pods("a"), Counts{Watches: 1})
 	expect.Equal(t, "allocations of an event", testing.AllocsPerRun(100, func() { watch.count(Counts{Bytes: 1}) }), 0)
+}
+
+func TestWriteAllocatesNothing(t *testing.T) {
+	handler := NewTable().Filter(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	req, response := requestAs(t.Context(), "ann", "a", "patch", ""), httptest.NewRecorder()
+	expect.Equal(t, "allocations", testing.AllocsPerRun(100, func() { handler.ServeHTTP(response, req) }), 0)
+}
+
+func TestWritesWeighInTheOrder(t *testing.T) {
+	table := NewTable()
+	list(table, "heavy reader", "a", 100<<20)
+	list(table, "light reader", "a", 1<<20)
+	for range 1000 {
+		table.write("writer", pods("a"))
+	}
+	var order []string
+	for _, u := range table.Heaviest(9, 1) {
+		order = append(order, u.Name)
+	}
+	expect.Equal(t, "the order", order, []string{"heavy reader", "writer", "light reader"})
 }
 
 func TestPrintable(t *testing.T) {
@@ -186,6 +210,11 @@ func TestFilter(t *testing.T) {
 		during, after Counts
 	}{
 		{verb: "get", status: 200},
+		{verb: "create", status: 201, during: Counts{Writes: 1}, after: Counts{Writes: 1}},
+		{verb: "update", status: 409, during: Counts{Writes: 1}, after: Counts{Writes: 1}},
+		{verb: "patch", status: 200, during: Counts{Writes: 1}, after: Counts{Writes: 1}},
+		{verb: "delete", status: 429, during: Counts{Writes: 1}, after: Counts{Writes: 1}},
+		{verb: "deletecollection", status: 200, during: Counts{Writes: 1}, after: Counts{Writes: 1}},
 		{verb: "list", status: 200, during: Counts{Lists: 1, Bytes: 4}, after: Counts{Lists: 1, Bytes: 4}},
 		{verb: "list", status: 429, during: Counts{Lists: 1, Bytes: 4, Refusals: 1}, after: Counts{Lists: 1, Bytes: 4, Refusals: 1}},
 		{verb: "watch", status: 200, during: Counts{Bytes: 4, Watches: 1}, after: Counts{Bytes: 4}},

@@ -1,5 +1,5 @@
-// Package clients tells an operator who is loading a server. [Table.Filter] counts the lists and
-// watches that pass it, [Table.Heaviest] reports them, and a [RefusalLog] names those who get 429.
+// Package clients tells an operator who is loading a server. [Table.Filter] counts the lists, watches
+// and writes that pass it, [Table.Heaviest] reports them, and a [RefusalLog] names those who get 429.
 //
 // # Bounds
 //

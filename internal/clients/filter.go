@@ -12,25 +12,40 @@ import (
 
 type visitKey struct{}
 
-// Filter counts the lists and watches on their way to next. It belongs behind authentication.
+// Filter counts the lists, watches and writes on their way to next. It belongs behind authentication.
 func (t *Table) Filter(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		ctx := req.Context()
 		info, _ := request.RequestInfoFrom(ctx)
 		if info == nil || !info.IsResourceRequest || info.Verb != "list" && info.Verb != "watch" {
+			t.countIfWrite(req, info)
 			next.ServeHTTP(w, req)
 			return
 		}
-		var name string
-		if user, ok := request.UserFrom(ctx); ok {
-			name = user.GetName()
-		}
-		v := t.begin(name, key{req.UserAgent(), info.APIGroup, info.Resource}, startOf(req, info))
+		v := t.begin(userName(ctx), key{req.UserAgent(), info.APIGroup, info.Resource}, startOf(req, info))
 		if v.watches > 0 {
 			defer upstream.AfterWatch(ctx, func(bool) { v.end() })
 		}
 		next.ServeHTTP(responsewriter.WrapForHTTP1Or2(&countingWriter{w, v}), req.WithContext(context.WithValue(ctx, visitKey{}, v)))
 	})
+}
+
+// countIfWrite leaves the request and its response as they are. info may be nil.
+func (t *Table) countIfWrite(req *http.Request, info *request.RequestInfo) {
+	if info == nil || !info.IsResourceRequest {
+		return
+	}
+	switch info.Verb {
+	case "create", "update", "patch", "delete", "deletecollection":
+		t.write(userName(req.Context()), key{req.UserAgent(), info.APIGroup, info.Resource})
+	}
+}
+
+func userName(ctx context.Context) string {
+	if user, ok := request.UserFrom(ctx); ok {
+		return user.GetName()
+	}
+	return ""
 }
 
 // startOf counts a watch-list as both a list and a watch.

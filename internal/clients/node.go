@@ -11,11 +11,11 @@ const (
 
 // Counts is what a client did in the last minutes, and the watches that it has open now.
 type Counts struct {
-	Lists, Bytes, Watches, Refusals int64
+	Lists, Bytes, Watches, Refusals, Writes int64
 }
 
 // load orders a report.
-func (c Counts) load() int64 { return c.Bytes + requestWeight*(c.Lists+c.Refusals+c.Watches) }
+func (c Counts) load() int64 { return c.Bytes + requestWeight*(c.Lists+c.Refusals+c.Watches+c.Writes) }
 
 // key names a user, or with a resource, a use.
 type key struct{ name, group, resource string }
@@ -29,10 +29,16 @@ type node struct {
 
 	// minute is the latest in past, which is indexed by the minute modulo its length.
 	minute  int64
-	past    [Minutes]struct{ lists, bytes, refusals int64 }
+	past    [Minutes]minuteCounts
 	watches int64
 	// weight halves every minute.
 	weight int64
+}
+
+// minuteCounts has narrow fields, since they are half of a node and so decide the size of a full table.
+type minuteCounts struct {
+	bytes                   int64
+	lists, refusals, writes uint32
 }
 
 // advance forgets what is too old at a minute.
@@ -41,8 +47,7 @@ func (n *node) advance(minute int64) {
 		return
 	}
 	for m := max(n.minute, minute-Minutes) + 1; m <= minute; m++ {
-		p := &n.past[m%Minutes]
-		p.lists, p.bytes, p.refusals = 0, 0, 0
+		n.past[m%Minutes] = minuteCounts{}
 	}
 	n.weight >>= minute - n.minute
 	n.minute = minute
@@ -51,9 +56,10 @@ func (n *node) advance(minute int64) {
 func (n *node) add(minute int64, c Counts) {
 	n.advance(minute)
 	p := &n.past[n.minute%Minutes]
-	p.lists += c.Lists
+	p.lists += uint32(c.Lists)
 	p.bytes += c.Bytes
-	p.refusals += c.Refusals
+	p.refusals += uint32(c.Refusals)
+	p.writes += uint32(c.Writes)
 	n.watches += c.Watches
 	c.Watches = max(c.Watches, 0) // a watch that ends takes no weight back
 	n.weight += c.load()
@@ -63,9 +69,10 @@ func (n *node) counts(minute int64) Counts {
 	n.advance(minute)
 	c := Counts{Watches: n.watches}
 	for _, p := range n.past {
-		c.Lists += p.lists
+		c.Lists += int64(p.lists)
 		c.Bytes += p.bytes
-		c.Refusals += p.refusals
+		c.Refusals += int64(p.refusals)
+		c.Writes += int64(p.writes)
 	}
 	return c
 }

@@ -54,8 +54,17 @@ type visit struct {
 
 // begin counts the start of a request, which is a list, a watch or both.
 func (t *Table) begin(user string, use key, start Counts) *visit {
+	v := new(visit)
+	t.start(v, user, use, start)
+	return v
+}
+
+// write counts a write. Nothing is added to it later, so its visit stays on the stack.
+func (t *Table) write(user string, use key) { t.start(new(visit), user, use, Counts{Writes: 1}) }
+
+func (t *Table) start(v *visit, user string, use key, start Counts) {
 	user = cut(user)
-	v := &visit{
+	*v = visit{
 		clock:   t.clock,
 		shard:   &t.shards[maphash.String(t.seed, user)%shards],
 		userKey: key{name: user},
@@ -67,7 +76,6 @@ func (t *Table) begin(user string, use key, start Counts) *visit {
 	defer v.shard.mu.Unlock()
 	v.place(minute)
 	v.add(minute, start)
-	return v
 }
 
 // count adds to a request under way.

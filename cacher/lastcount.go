@@ -1,19 +1,29 @@
 package cacher
 
 import (
-	"sync/atomic"
+	"context"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/util/workqueue"
 )
 
-// lastCount is how many objects an uncached resource had when the server last asked, which it does about
-// once a minute for its own metrics. The status view only reads it, so no viewer waits for etcd or loads it.
-type lastCount struct{ latest atomic.Pointer[objectCount] }
+const (
+	// countInterval is the least time between two counts of a resource for the status view, however many people watch it.
+	countInterval = 5 * time.Second
+	// countTimeout is how long the view waits for all counts. It must answer when the store does not.
+	countTimeout = time.Second
+	countWorkers = 4
+)
 
-type objectCount struct {
+// lastCount is how many objects an uncached resource had when it was last counted, for the status view
+// or for the server's own metrics.
+type lastCount struct {
+	mu      sync.Mutex // guards the fields below
 	objects int64
 	at      time.Time
+	askedAt time.Time
 }
 
 // countOf returns the count that the uncached stores of one name share, as they share their objects.
@@ -26,19 +36,43 @@ func (c *Cacher) countOf(name schema.GroupResource) *lastCount {
 	return &lastCount{}
 }
 
-func (c *lastCount) set(objects int64) { c.latest.Store(&objectCount{objects, time.Now()}) }
+// countUncached brings the counts up to date. One that fails stays as it was, and shows its age.
+func (c *Cacher) countUncached(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, countTimeout)
+	defer cancel()
+	resources := c.all()
+	workqueue.ParallelizeUntil(ctx, countWorkers, len(resources), func(i int) {
+		if u, ok := resources[i].Storage.(*uncached); ok && u.count.claim(time.Now()) {
+			if objects, err := u.countObjects(ctx); err == nil {
+				u.count.set(objects)
+			}
+		}
+	})
+}
 
-// forgetIfZero is for when an object has been created. Any other count is still about right.
-func (c *lastCount) forgetIfZero() {
-	if latest := c.latest.Load(); latest != nil && latest.objects == 0 {
-		c.latest.CompareAndSwap(latest, nil)
+// claim reports whether the caller is to make the next count.
+func (c *lastCount) claim(now time.Time) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now.Sub(c.askedAt) < countInterval {
+		return false
 	}
+	c.askedAt = now
+	return true
+}
+
+func (c *lastCount) set(objects int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.objects, c.at = objects, time.Now()
 }
 
 // get returns nil if there is no count.
 func (c *lastCount) get() (objects *int64, at time.Time) {
-	if latest := c.latest.Load(); latest != nil {
-		return new(latest.objects), latest.at
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.at.IsZero() {
+		return nil, time.Time{}
 	}
-	return nil, time.Time{}
+	return new(c.objects), c.at
 }

@@ -1,6 +1,7 @@
 package cacher
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -44,7 +45,8 @@ func TestABadFlagNamesItself(t *testing.T) {
 func TestABudgetInGosUnitsIsExplained(t *testing.T) {
 	fs := pflag.NewFlagSet("", pflag.ContinueOnError)
 	NewOptions().AddFlags(fs)
-	expect.Contains(t, "the error", fs.Set(memoryBudgetFlag, "600MiB").Error(), "such as 600Mi")
+	expect.Equal(t, "the error", fmt.Sprint(fs.Parse([]string{"--crowsnest-memory-budget=600MiB"})),
+		`invalid argument "600MiB" for "--crowsnest-memory-budget" flag: must be a number of bytes with a unit as in a Pod's resources, such as 600Mi or 2Gi, and no B`)
 }
 
 func TestPackingIsOnUnlessTurnedOff(t *testing.T) {

@@ -61,8 +61,8 @@ func (m MemoryStatus) budgeted() int64 {
 	return m.History + m.Frames + m.Shared + m.Indexes + m.Snapshots + m.Incoming
 }
 
-// ResourceStatus describes one store. A custom resource has one for each version, and so may a resource
-// that is served in several groups or versions, as events are.
+// ResourceStatus describes one store. A custom resource has one for each version, and so may another cached
+// resource that is served in several versions.
 type ResourceStatus struct {
 	Group    string `json:"group"`
 	Resource string `json:"resource"`
@@ -89,7 +89,7 @@ type ResourceStatus struct {
 	// Objects are those in the cache.
 	Objects int `json:"objects"`
 	// StoredObjects are those in the store, and nil if that is not known, as during a fill. For an uncached
-	// resource they are the server's own last count, which it made at CountedAt.
+	// resource they are the last count, made at CountedAt by [Cacher.StatusHandler] or for the server's metrics.
 	StoredObjects *int64    `json:"storedObjects,omitempty"`
 	CountedAt     time.Time `json:"countedAt,omitzero"`
 	// StoredBytes is the size of the cached objects' values in etcd. Over a backend it is an estimate.
@@ -195,6 +195,10 @@ func (c *Cacher) Status() Status {
 	}
 	slices.SortStableFunc(all.Resources, func(a, b ResourceStatus) int {
 		return cmp.Or(cmp.Compare(a.Group, b.Group), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.Version, b.Version))
+	})
+	// Events have a store in each of two API groups, with the same objects and nothing of their own to report.
+	all.Resources = slices.CompactFunc(all.Resources, func(a, b ResourceStatus) bool {
+		return a.State == StateUncached && b.State == StateUncached && a.name() == b.name() && a.Version == b.Version
 	})
 	all.Memory = memoryOf(total, c.budget.Limit())
 	all.Summary = summarize(all, c.meter.Read(), c.settings.MemoryBudget)

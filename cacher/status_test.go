@@ -38,6 +38,28 @@ func TestJSONOpensWithTheSummary(t *testing.T) {
 	expect.Equal(t, "the first words", strings.Fields(response.Body.String())[:5], []string{"{", `"summary":`, "{", `"healthy":`, "true,"})
 }
 
+func TestParameterAll(t *testing.T) {
+	const brief, full = "For all details", "\nMEMORY "
+	for query, want := range map[string]struct {
+		status int
+		part   string
+	}{
+		"": {200, brief}, "&all=false": {200, brief}, "&all": {200, full}, "&all=true": {200, full}, "&all=1": {200, full},
+		"&all=yes%0A": {400, `all must be true or false, got "yes\n"`},
+	} {
+		response := httptest.NewRecorder()
+		cacherWith(t).StatusHandler().ServeHTTP(response, httptest.NewRequest(http.MethodGet, StatusPath+"?format=text"+query, nil))
+		expect.Equal(t, "the status for "+query, response.Code, want.status)
+		expect.Contains(t, "the answer to "+query, response.Body.String(), want.part)
+	}
+}
+
+func TestReleasedTypesStayComparable(t *testing.T) {
+	for _, released := range []reflect.Type{reflect.TypeFor[MemoryStatus](), reflect.TypeFor[ClientLoad](), reflect.TypeFor[ClientUse]()} {
+		expect.Equal(t, released.Name()+" is comparable", released.Comparable(), true)
+	}
+}
+
 var viewedAt = time.Unix(1e9, 0)
 
 func readyResource(name string, objects int, stored, held int64) ResourceStatus {
@@ -45,7 +67,7 @@ func readyResource(name string, objects int, stored, held int64) ResourceStatus 
 		Objects: objects, StoredObjects: new(int64(objects)), StoredBytes: stored, Memory: MemoryStatus{Entries: held}}
 }
 
-// healthyServer has the two stores of events, and two of another resource, as a kube-apiserver does.
+// healthyServer has uncached events and two stores of another resource, as a kube-apiserver does.
 func healthyServer() Status {
 	events := ResourceStatus{Resource: "events", Version: "v1", State: StateUncached, StoredObjects: new(int64(995)), CountedAt: viewedAt.Add(-40 * time.Second)}
 	scalers := readyResource("scalers", 7, 2<<20, 1<<20)
@@ -57,7 +79,7 @@ func healthyServer() Status {
 			Advice:  MemoryAdvice{GoMemLimit: 448 << 20, ContainerLimit: 608 << 20, Budget: 112 << 20},
 		},
 		Memory:    MemoryStatus{Budget: 1 << 30, Entries: 8 << 20, Decoded: 9 << 20, History: 1 << 20, Shared: 2 << 20},
-		Resources: []ResourceStatus{events, events, readyResource("pods", 5000, 23<<20, 5<<20), scalers, scalers},
+		Resources: []ResourceStatus{events, readyResource("pods", 5000, 23<<20, 5<<20), scalers, scalers},
 	}
 	for i := range 55 {
 		status.Resources = append(status.Resources, readyResource(fmt.Sprint("small", i), 1, 500, 600))
@@ -125,7 +147,7 @@ ann                90     4       3.0GiB  2        7         (all)        (all)
 ann                0      0       12B     1        0         pods         poller/1 (linux)
 -                  0      0       12B     1        0         crates.x.io  -
 `} {
-		for _, part := range []string{"Health:     NOT OK. one; two. Some run in a reduced mode: see the notes.\n", clients, `
+		for _, part := range []string{"Health:     NOT OK. one; two. 1 rebuild since the start. Some run in a reduced mode: see the notes.\n", clients, `
 RESOURCE     VERSION  STATE       OBJECTS      STORED  HELD    WATCHERS       REBUILDS  REVISION
 pods         v1       Ready       10           4.0KiB  1.5KiB  3 (1 lagging)  0         42
 crates.x.io  v2       Rebuilding  not counted  -       -       0              1         -
@@ -153,7 +175,7 @@ func TestBriefViewHasAllTheUnwellAndTheLargestFew(t *testing.T) {
 	for _, r := range notable(resources) {
 		names = append(names, r.Resource)
 	}
-	expect.Equal(t, "resources", names, []string{"rebuilt", "slow", "behind", "unpacked", "large7", "large6", "large5", "large4"})
+	expect.Equal(t, "resources", names, []string{"slow", "behind", "unpacked", "large7", "large6", "large5", "large4"})
 }
 
 func TestLimitsLine(t *testing.T) {

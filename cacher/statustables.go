@@ -27,8 +27,8 @@ func (r ResourceStatus) name() string {
 	return schema.GroupResource{Group: r.Group, Resource: r.Resource}.String()
 }
 
-// mergeStores makes one row of the stores that a reader could not tell apart, such as the two of events.
-// They have the same objects, but each has its own memory and watchers.
+// mergeStores makes one row of the stores that a reader could not tell apart, such as those of a built-in
+// resource that is served in two versions. They have the same objects, but their own memory and watchers.
 func mergeStores(sorted []ResourceStatus) (merged []ResourceStatus) {
 	for _, r := range sorted {
 		last := len(merged) - 1
@@ -49,13 +49,13 @@ func mergeStores(sorted []ResourceStatus) (merged []ResourceStatus) {
 	return merged
 }
 
-// notable returns the resources that are or have been unwell, and then the largest.
+// notable returns the resources that are unwell or have a slow watcher, and then the largest.
 func notable(resources []ResourceStatus) []ResourceStatus {
 	size := func(r ResourceStatus) int64 { return max(r.StoredBytes, r.Memory.Entries) }
 	var unwell, large []ResourceStatus
 	for _, r := range resources {
 		switch {
-		case len(r.problems()) > 0 || r.LaggingWatchers > 0 || r.Rebuilds > 0:
+		case len(r.problems()) > 0 || r.LaggingWatchers > 0:
 			unwell = append(unwell, r)
 		case size(r) >= largeBytes:
 			large = append(large, r)
@@ -90,7 +90,7 @@ func (r ResourceStatus) objectCount(now time.Time) string {
 	switch {
 	case r.StoredObjects == nil:
 		return "not counted"
-	case r.CountedAt.IsZero():
+	case r.CountedAt.IsZero() || now.Sub(r.CountedAt) <= countInterval:
 		return count(*r.StoredObjects)
 	}
 	return fmt.Sprintf("%d (counted %s ago)", *r.StoredObjects, duration.HumanDuration(now.Sub(r.CountedAt)))

@@ -69,6 +69,13 @@ func healthLine(s Summary, resources []ResourceStatus) string {
 	if !s.Healthy {
 		line = "NOT OK. " + strings.Join(s.Problems, "; ") + "."
 	}
+	var rebuilds int64
+	for _, r := range resources {
+		rebuilds += r.Rebuilds
+	}
+	if rebuilds > 0 {
+		line += " " + plural(rebuilds, "rebuild") + " since the start."
+	}
 	if slices.ContainsFunc(resources, func(r ResourceStatus) bool { return r.Reduced != "" }) {
 		line += " Some run in a reduced mode: see the notes."
 	}

@@ -1,8 +1,11 @@
 package cacher
 
 import (
+	"cmp"
 	"encoding/json"
+	"fmt"
 	"net/http"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -14,7 +17,9 @@ const StatusPath = "/debug/crowsnest"
 // StatusHandler serves Status as JSON. It serves text for a terminal to a request that has the query
 // format=text, or names text/plain first in its Accept header. The text is a summary, the resources that are
 // large or unwell, and the heaviest clients; with the query all=true it has the others too.
-// The handler does no authorization of its own; see StatusPath.
+//
+// The handler first has the store count the uncached resources, at most every five seconds, and waits a second
+// for that at most. It does no authorization of its own; see StatusPath.
 func (c *Cacher) StatusHandler() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		header := w.Header()
@@ -23,13 +28,19 @@ func (c *Cacher) StatusHandler() http.Handler {
 			http.Error(w, "the status view is read-only", http.StatusMethodNotAllowed)
 			return
 		}
+		all, err := wantsAll(req)
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		c.countUncached(req.Context())
 		header.Set("Cache-Control", "no-store")
 		// Clients chose some of the text, so no browser may take it for a page.
 		header.Set("X-Content-Type-Options", "nosniff")
 		// A write fails only if the client has left.
 		if wantsText(req) {
 			header.Set("Content-Type", "text/plain; charset=utf-8")
-			_, _ = w.Write(statusText(c.Status(), req.URL.Query().Get("all") == "true", time.Now()))
+			_, _ = w.Write(statusText(c.Status(), all, time.Now()))
 			return
 		}
 		header.Set("Content-Type", "application/json")
@@ -37,6 +48,19 @@ func (c *Cacher) StatusHandler() http.Handler {
 		encoder.SetIndent("", "  ")
 		_ = encoder.Encode(c.Status())
 	})
+}
+
+// wantsAll takes the bare parameter for true.
+func wantsAll(req *http.Request) (bool, error) {
+	query := req.URL.Query()
+	if !query.Has("all") {
+		return false, nil
+	}
+	all, err := strconv.ParseBool(cmp.Or(query.Get("all"), "true"))
+	if err != nil {
+		return false, fmt.Errorf("the parameter all must be true or false, got %q", query.Get("all"))
+	}
+	return all, nil
 }
 
 func wantsText(req *http.Request) bool {

@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/apiserver/pkg/storage"
 
+	"github.com/crowsnest/crowsnest/etcd3"
 	"github.com/crowsnest/crowsnest/internal/clients"
 	"github.com/crowsnest/crowsnest/internal/feed"
 	"github.com/crowsnest/crowsnest/internal/quota"
@@ -32,13 +33,13 @@ func (u *uncached) Stats(ctx context.Context) (storage.Stats, error) {
 	return stats, err
 }
 
-// Create implements storage.Interface.
-func (u *uncached) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
-	err := u.Source.Create(ctx, key, obj, out, ttl)
-	if err == nil {
-		u.count.forgetIfZero()
+// countObjects asks the store in the cheapest way that it has.
+func (u *uncached) countObjects(ctx context.Context) (int64, error) {
+	if store, ok := u.Source.(*etcd3.Store); ok {
+		return store.Count(ctx)
 	}
-	return err
+	stats, err := u.Source.Stats(ctx)
+	return stats.ObjectCount, err
 }
 
 // GetList implements storage.Interface.

@@ -230,9 +230,7 @@ func (s *Store) EnableResourceSizeEstimation(keys storage.KeysFunc) error {
 func (s *Store) Stats(ctx context.Context) (storage.Stats, error) {
 	listKeys := s.keys.Load()
 	if listKeys == nil {
-		start := time.Now()
-		count, err := s.cluster.Requests.Kubernetes.Count(ctx, s.allKeys().Start, kubernetes.CountOptions{})
-		metrics.RecordEtcdRequest("listWithCount", s.resource, err, start)
+		count, err := s.Count(ctx)
 		return storage.Stats{ObjectCount: count}, err
 	}
 	keys, err := (*listKeys)(ctx)
@@ -251,4 +249,12 @@ func (s *Store) Stats(ctx context.Context) (storage.Stats, error) {
 		return storage.Stats{}, err
 	}
 	return storage.Stats{ObjectCount: int64(len(keys)), EstimatedAverageObjectSizeBytes: bytes / max(values, 1)}, nil
+}
+
+// Count returns the number of objects. Unlike Stats, it never reads their keys or values.
+func (s *Store) Count(ctx context.Context) (int64, error) {
+	start := time.Now()
+	count, err := s.cluster.Requests.Kubernetes.Count(ctx, s.allKeys().Start, kubernetes.CountOptions{})
+	metrics.RecordEtcdRequest("listWithCount", s.resource, err, start)
+	return count, err
 }

@@ -17,7 +17,6 @@ func TestCommandLine(t *testing.T) {
 		{"--help", false, []string{"Crowsnest flags:", "--crowsnest-memory-budget", "--etcd-servers", "--feature-gates", "--kubelet-timeout", "--version"}},
 		{"--version", false, []string{"Kubernetes v1.38.", "+crowsnest.v"}},
 		{"--crowsnest-max-watchers=0", true, []string{"--crowsnest-max-watchers must be at least 1", "--etcd-servers must be specified"}},
-		{"--crowsnest-memory-budget=600MiB", true, []string{"--crowsnest-memory-budget", "such as 600Mi"}},
 		{"--feature-gates=NoSuchGate=true", true, []string{"NoSuchGate"}},
 		{"false", true, []string{`"false"`}},
 	} {

@@ -1,9 +1,9 @@
 package memory
 
 const (
-	// responseRoom is for sixteen responses in progress beyond those that were seen. A new limit takes a
-	// restart, after which all clients list at once.
-	responseRoom = 16 * FreeLoan
+	// burstRoom is for 24 responses in progress and one large scan of etcd, beyond those that were seen. A new
+	// limit takes a restart, after which all clients list at once. It is the load of the benchmark worst-limited.
+	burstRoom = 24*4_000_000 + 15_000_000
 	// adviceStep is what limits are rounded up to.
 	adviceStep = 16 << 20
 )
@@ -14,14 +14,14 @@ type Advice struct {
 }
 
 // Advise applies the guide to sizing in docs/performance.md to the peaks of a process. GOMEMLIMIT is half
-// more than is in use when the budget and the bound on loans are both full. The container has a tenth
-// more for what Go does not count, and the binary.
+// more than is in use during a burst, when the budget and the bound on loans are both full. The container
+// has a tenth more for what Go does not count, and the binary.
 //
 // A budget of 0 is the default one, which grows with GOMEMLIMIT. The limit then has room for the budget
 // that it causes, and that budget holds what the present one has held.
 func Advise(p Process, budget int64) Advice {
 	needed := func(budget int64) int64 {
-		inUse := p.Peak.Unbudgeted + responseRoom + budget + budget/loanShare
+		inUse := p.Peak.Unbudgeted + burstRoom + budget + budget/loanShare
 		return roundUp(inUse + inUse/2)
 	}
 	limit := needed(budget)

@@ -156,7 +156,7 @@ RESOURCE        NOTE
 crates.x.io/v2  Rebuilding: a\tb\nc
 pods/v1         2 unreadable: /a, /b\x1b[2J
 (all)           Reduced: old etcd
-crates.x.io/v2  Lists are encoded for each request: differed
+crates.x.io/v2  Shared bytes are not in use: differed
 `} {
 			expect.Contains(t, "the text", string(statusText(status, all, viewedAt)), part)
 		}
@@ -202,6 +202,6 @@ func TestNoteOfManyResourcesNamesAFew(t *testing.T) {
 	for i := range 10 {
 		resources = append(resources, ResourceStatus{Resource: fmt.Sprint("r", i), WhyNotShared: "unused"})
 	}
-	const note = "Lists are encoded for each request: unused"
+	const note = "Shared bytes are not in use: unused"
 	expect.Equal(t, "notes", noteTable(resources, true)[1:], table{{"r0", note}, {"r1", note}, {"r2", note}, {"(7 more)", note}})
 }

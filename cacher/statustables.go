@@ -111,7 +111,7 @@ func noteTable(resources []ResourceStatus, all bool) table {
 			if !all && !r.SharingStopped {
 				return "", ""
 			}
-			return "Lists are encoded for each request", r.WhyNotShared
+			return "Shared bytes are not in use", r.WhyNotShared
 		},
 	} {
 		for _, r := range resources {

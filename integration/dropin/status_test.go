@@ -118,6 +118,7 @@ func TestStatusNamesAWriter(t *testing.T) {
 	t.Parallel()
 	const patches = 30
 	etcd, pods := testenv.StartEtcd(t), testenv.ManyPods("a", 1, 0)
+	pods[0].UID = "patched" // The handler of patches takes an object without one for absent.
 	seedPods(etcd, pods)
 	s := startPods(t, crowsnest, etcd.Transport(), namedInQuery, withCache(patientFill)).filled(t)
 	s.must(t, get(allPods+"?as=reader"))

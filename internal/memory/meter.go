@@ -21,7 +21,7 @@ type Process struct {
 	Runtime int64
 	// Resident is 0 where the system does not tell. Foreign is the part of it that is neither Go's nor a file's.
 	Resident, Foreign int64
-	// Binary is the size of the executable.
+	// Binary is the size of the part of the executable that is mapped.
 	Binary int64
 	// GoMemLimit and ContainerLimit are 0 if there is none.
 	GoMemLimit, ContainerLimit int64
@@ -122,18 +122,3 @@ func residentBytes() (resident, files int64) {
 	page := int64(os.Getpagesize())
 	return resident * page, files * page
 }
-
-// kubeAPIServerBytes stands in for an executable that cannot be found.
-const kubeAPIServerBytes = 110_000_000
-
-var binaryBytes = sync.OnceValue(func() int64 {
-	path, err := os.Executable()
-	if err != nil {
-		return kubeAPIServerBytes
-	}
-	info, err := os.Stat(path)
-	if err != nil {
-		return kubeAPIServerBytes
-	}
-	return info.Size()
-})

@@ -63,7 +63,7 @@ func TestReadingForcesNoCollection(t *testing.T) {
 	before := forced()
 	p := NewMeter(NewBudget(1)).Read()
 	expect.Equal(t, "forced collections", forced(), before)
-	if p.InUse <= 0 || p.Runtime <= 0 || p.Binary <= 0 || p.Binary == kubeAPIServerBytes || runtime.GOOS == "linux" && p.Resident <= 0 {
+	if p.InUse <= 0 || p.Runtime <= 0 || p.Binary <= 0 || runtime.GOOS == "linux" && (p.Resident <= 0 || p.Binary == kubeAPIServerBytes) {
 		t.Errorf("a figure is missing: %+v", p)
 	}
 }

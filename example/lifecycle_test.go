@@ -12,7 +12,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -24,6 +23,7 @@ import (
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 	"github.com/crowsnest/crowsnest/example/server"
 	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/gate"
 )
 
 func TestRestartKeepsDataAndDoesNotSeedAgain(t *testing.T) {
@@ -87,11 +87,11 @@ func TestReadyzWaitsForTheCaches(t *testing.T) {
 	dir := t.TempDir()
 	start(t, newOptions(dir)).stop() // leaves objects for the next fill to read
 
-	gate := &gatedReads{open: make(chan struct{})}
-	open := sync.OnceFunc(func() { close(gate.open) })
+	reads := &gatedReads{}
+	open := reads.Hold()
 	defer open()
 	o := newOptions(dir)
-	o.Recommended.Etcd.StorageConfig.Transformer = gate
+	o.Recommended.Etcd.StorageConfig.Transformer = reads
 	s := launch(t, o)
 
 	// Once all else passes, the caches alone must hold readiness back.
@@ -119,16 +119,11 @@ func TestReadyzWaitsForTheCaches(t *testing.T) {
 	}
 }
 
-// gatedReads stores values as they are, and holds every read until open is closed.
-type gatedReads struct{ open chan struct{} }
+// gatedReads stores values as they are, and makes every read pass a gate.
+type gatedReads struct{ gate.Gate }
 
 func (g *gatedReads) TransformFromStorage(ctx context.Context, data []byte, _ value.Context) ([]byte, bool, error) {
-	select {
-	case <-g.open:
-		return data, false, nil
-	case <-ctx.Done():
-		return nil, false, ctx.Err()
-	}
+	return data, false, g.Pass(ctx)
 }
 
 func (*gatedReads) TransformToStorage(_ context.Context, data []byte, _ value.Context) ([]byte, error) {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/backoff"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 
+	"github.com/crowsnest/crowsnest/internal/embedetcd"
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
@@ -185,11 +186,10 @@ func (e *Etcd) initialCluster() string {
 	return strings.Join(peers, ",")
 }
 
-// timing returns raft's heartbeat and election timeout in milliseconds. A lone member waits
-// out one election when it starts and can lose none, so its timeout can be short.
+// timing returns raft's heartbeat and election timeout in milliseconds.
 func (e *Etcd) timing() (heartbeat, election uint) {
 	if e.size == 1 {
-		return 10, 50
+		return embedetcd.LoneTiming()
 	}
 	return 100, 1000
 }

@@ -5,15 +5,12 @@ import (
 	"fmt"
 	"net/url"
 	"os"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/embed"
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
 
+	"github.com/crowsnest/crowsnest/internal/embedetcd"
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
@@ -23,8 +20,8 @@ type Member struct {
 	name, dir                  string
 	clientAddress, peerAddress string
 
-	stop     func()      // nil while the member is stopped
-	embedded *embed.Etcd // nil also when the member is an external process
+	stop     func()            // nil while the member is stopped
+	embedded *embedetcd.Member // nil also when the member is an external process
 }
 
 // Endpoint returns the member's client URL, which stays the same across restarts.
@@ -104,47 +101,27 @@ func (m *Member) launchEmbedded() {
 	expect.NoError(e.t, err)
 	peer := url.URL{Scheme: "http", Host: m.peerAddress}
 
-	config := embed.NewConfig()
-	config.Name, config.Dir = m.name, m.dir
-	config.ListenClientUrls, config.AdvertiseClientUrls = []url.URL{*client}, []url.URL{*client}
+	config := embedetcd.NewConfig(m.dir, *client)
+	config.Name = m.name
 	config.ListenPeerUrls, config.AdvertisePeerUrls = []url.URL{peer}, []url.URL{peer}
 	config.InitialCluster, config.InitialClusterToken = e.initialCluster(), e.token
 	config.TickMs, config.ElectionMs = e.timing()
 	config.UnsafeNoFsync = true
-	config.EnableGRPCGateway = false
 	config.WatchProgressNotifyInterval = e.progressInterval
 	if e.streamLimit > 0 {
 		config.MaxConcurrentStreams = e.streamLimit
 	}
-	if os.Getenv(logsEnv) == "" {
-		config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	if os.Getenv(logsEnv) != "" {
+		config.ZapLoggerBuilder, config.LogLevel = nil, "warn"
 	}
-	config.LogLevel = "warn"
 	if e.certs != nil {
 		config.ClientTLSInfo = transport.TLSInfo{
 			TrustedCAFile: e.certs.ca, CertFile: e.certs.server.cert, KeyFile: e.certs.server.key, ClientCertAuth: true,
 		}
 	}
 
-	// Close gives open watch streams several seconds to end; stopping gRPC first spares that.
-	var mu sync.Mutex
-	var servers []*grpc.Server
-	config.ServiceRegister = func(server *grpc.Server) {
-		mu.Lock()
-		defer mu.Unlock()
-		servers = append(servers, server)
-	}
-	server := bind(e.t, func() (*embed.Etcd, error) { return embed.StartEtcd(config) })
-	m.embedded = server
-	m.stop = func() {
-		mu.Lock()
-		for _, s := range servers {
-			s.Stop()
-		}
-		mu.Unlock()
-		server.Server.HardStop()
-		server.Close()
-	}
+	m.embedded = bind(e.t, func() (*embedetcd.Member, error) { return embedetcd.Start(config) })
+	m.stop = m.embedded.Kill
 }
 
 func (m *Member) awaitServing() {

@@ -23,6 +23,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 
 	"github.com/crowsnest/crowsnest/internal/expect"
+	"github.com/crowsnest/crowsnest/internal/gate"
 )
 
 // Proxy stands between a store and one etcd member. It passes everything on unchanged until
@@ -33,7 +34,7 @@ type Proxy struct {
 	backend *grpc.ClientConn
 	stop    func() // ends the server that listens now
 
-	scanGate, watchGate, newWatchGate gate
+	scanGate, watchGate, newWatchGate gate.Gate
 
 	mu             sync.Mutex // guards the rest
 	counts         Counts
@@ -108,7 +109,7 @@ func (p *Proxy) Counts() Counts {
 }
 
 // HoldScans makes scans that return values wait, counted as active, until release is called.
-func (p *Proxy) HoldScans() (release func()) { return p.scanGate.hold() }
+func (p *Proxy) HoldScans() (release func()) { return p.scanGate.Hold() }
 
 // CapMessageSize fails each call whose response exceeds a size, as gRPC's own limit does.
 // Zero lifts the cap.
@@ -210,7 +211,7 @@ func (p *Proxy) serveRange(ctx context.Context, method string, client grpc.Serve
 	}
 	if scan {
 		defer p.locked(func() { p.counts.ActiveScans-- })
-		if err := p.scanGate.pass(ctx); err != nil {
+		if err := p.scanGate.Pass(ctx); err != nil {
 			return err
 		}
 	}

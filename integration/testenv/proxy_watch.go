@@ -40,10 +40,10 @@ func DropProgress(_ string, response *pb.WatchResponse) []*pb.WatchResponse {
 func (p *Proxy) FilterWatches(filter WatchFilter) { p.locked(func() { p.filter = filter }) }
 
 // HoldWatches delays all watch responses until release is called. None is lost.
-func (p *Proxy) HoldWatches() (release func()) { return p.watchGate.hold() }
+func (p *Proxy) HoldWatches() (release func()) { return p.watchGate.Hold() }
 
 // HoldNewWatches delays the watch streams opened from now on until release is called.
-func (p *Proxy) HoldNewWatches() (release func()) { return p.newWatchGate.hold() }
+func (p *Proxy) HoldNewWatches() (release func()) { return p.newWatchGate.Hold() }
 
 // CutWatches breaks the open watch streams, losing what is held, and returns how many there were.
 func (p *Proxy) CutWatches() int {
@@ -106,7 +106,7 @@ func (p *Proxy) serveWatch(ctx context.Context, client grpc.ServerStream) error 
 		p.counts.WatchStreams--
 	})
 
-	if p.newWatchGate.pass(ctx) != nil {
+	if p.newWatchGate.Pass(ctx) != nil {
 		return context.Cause(ctx)
 	}
 	// Returning from this handler fails the receive that this goroutine waits in.
@@ -153,7 +153,7 @@ func (p *Proxy) relayWatchResponses(ctx context.Context, stream *watchStream, et
 		if err != nil {
 			return err
 		}
-		if err := p.watchGate.pass(ctx); err != nil {
+		if err := p.watchGate.Pass(ctx); err != nil {
 			return err
 		}
 		responses := []*pb.WatchResponse{response}

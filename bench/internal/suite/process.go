@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"go.etcd.io/etcd/server/v3/embed"
+	"github.com/crowsnest/crowsnest/internal/embedetcd"
 )
 
 const (
@@ -104,20 +104,18 @@ func startEtcd(ctx context.Context, logs *os.File) (_ Etcd, stop func(), err err
 }
 
 func runEtcd(dir string) error {
-	config := embed.NewConfig()
-	loopback := []url.URL{{Scheme: "http", Host: "127.0.0.1:0"}}
-	config.ListenClientUrls, config.AdvertiseClientUrls = loopback, loopback
-	config.ListenPeerUrls, config.AdvertisePeerUrls = loopback, loopback
-	config.InitialCluster = config.InitialClusterFromName(config.Name)
-	config.Dir, config.LogLevel, config.EnableGRPCGateway = dir, "error", false
+	config := embedetcd.NewConfig(dir, url.URL{Scheme: "http", Host: "127.0.0.1:0"})
+	config.ZapLoggerBuilder, config.LogLevel = nil, "error"
 	config.UnsafeNoFsync, config.QuotaBackendBytes, config.MaxTxnOps = true, 8<<30, maxBatch
 	config.MaxRequestBytes = 4 << 20                     // An object may be larger as JSON than it was in its cluster.
 	config.WatchProgressNotifyInterval = 5 * time.Second // As kubeadm sets it.
-	etcd, err := embed.StartEtcd(config)
+	etcd, err := embedetcd.Start(config)
 	if err != nil {
 		return err
 	}
-	<-etcd.Server.ReadyNotify()
+	if err := etcd.WaitReady(context.Background()); err != nil {
+		return fmt.Errorf("starting etcd: %w", err)
+	}
 	fmt.Println("http://" + etcd.Clients[0].Addr().String())
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	return os.RemoveAll(dir)

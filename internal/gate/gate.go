@@ -1,21 +1,20 @@
-package testenv
+// Package gate lets a test hold up the goroutines that pass a point.
+package gate
 
 import (
 	"context"
 	"sync"
-
-	"google.golang.org/grpc/status"
 )
 
-// gate is open unless somebody holds it. Holds may overlap.
-type gate struct {
-	mu     sync.Mutex
+// Gate is open unless somebody holds it. Holds may overlap.
+type Gate struct {
+	mu     sync.Mutex // guards the fields below
 	holds  int
 	opened chan struct{} // nil while open
 }
 
-// hold shuts the gate. Calling release more than once is harmless.
-func (g *gate) hold() (release func()) {
+// Hold shuts the gate. Calling release more than once is harmless.
+func (g *Gate) Hold() (release func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.holds++; g.holds == 1 {
@@ -31,7 +30,8 @@ func (g *gate) hold() (release func()) {
 	})
 }
 
-func (g *gate) pass(ctx context.Context) error {
+// Pass waits until the gate is open. If ctx ends first, it returns its error.
+func (g *Gate) Pass(ctx context.Context) error {
 	g.mu.Lock()
 	opened := g.opened
 	g.mu.Unlock()
@@ -42,6 +42,6 @@ func (g *gate) pass(ctx context.Context) error {
 	case <-opened:
 		return nil
 	case <-ctx.Done():
-		return status.FromContextError(ctx.Err()).Err()
+		return ctx.Err()
 	}
 }

@@ -9,5 +9,7 @@
 // bytes that all clients share. Its result leads to the resources that packages subscriber and stream
 // serve. [Wrap] and [Decorator] give the storage alone, and [WithBackend] puts it over another store.
 //
+// Package cachertest gives unit tests such storage, on an etcd in the process.
+//
 // What clients can rely on is in docs/guarantees.md, and how it works in docs/architecture.md.
 package cacher

@@ -14,17 +14,38 @@ import (
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
+const (
+	library = "github.com/crowsnest/crowsnest/cacher"
+	testKit = library + "/cachertest"
+)
+
 func TestLibraryLinksNoTestCode(t *testing.T) {
 	t.Parallel()
-	const library = "github.com/crowsnest/crowsnest/cacher"
 	unwanted := regexp.MustCompile(`^go\.etcd\.io/(etcd/server|etcd/etcdutl|bbolt|raft)|^k8s\.io/apiserver/.*/(testing|testserver)(/|$)|/integration/testenv`)
-	linked := goList(t, "-deps", library+"/...")
-	if !slices.Contains(linked, library) {
-		t.Fatalf("go list did not find %s", library)
+	forServers := slices.DeleteFunc(goList(t, library+"/..."), func(name string) bool { return name == testKit })
+	linked := goList(t, append([]string{"-deps"}, forServers...)...)
+	for _, name := range []string{library, library + "/informer", library + "/subscriber", library + "/stream"} {
+		if !slices.Contains(linked, name) {
+			t.Fatalf("go list did not find %s", name)
+		}
 	}
 	for _, name := range linked {
 		if unwanted.MatchString(name) {
 			t.Errorf("importing the library links %s", name)
+		}
+	}
+}
+
+func TestCachertestLinksOnlyEtcdBesideTheLibrary(t *testing.T) {
+	t.Parallel()
+	unwanted := regexp.MustCompile(`^go\.etcd\.io/etcd/etcdutl|^go\.uber\.org/goleak|^k8s\.io/apiserver/.*/(testing|testserver|example)(/|$)|/integration/testenv`)
+	linked := goList(t, "-deps", testKit)
+	if !slices.Contains(linked, "go.etcd.io/etcd/server/v3/embed") {
+		t.Fatalf("go list did not find etcd's server under %s", testKit)
+	}
+	for _, name := range linked {
+		if unwanted.MatchString(name) {
+			t.Errorf("importing cachertest links %s", name)
 		}
 	}
 }

@@ -1,7 +1,7 @@
 // Package settings holds everything that tunes a cacher.
 //
-// It is internal so that cacher.Option stays closed to users, while this module's tests can
-// shorten the intervals that have no public option.
+// It is internal so that cacher.Option stays closed to users, while this module's tests and
+// package cachertest can shorten the intervals that have no public option.
 package settings
 
 import (
@@ -9,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/internal/upstream"
 )
@@ -57,6 +58,10 @@ type Settings struct {
 	DecodePatience time.Duration
 	// ReadyGrace is how long after the start of a fill requests wait for it before they get 429.
 	ReadyGrace time.Duration
+	// MaxRebuildDelay is the longest pause between two fills of a cache.
+	MaxRebuildDelay time.Duration
+	// Logger, unless nil, takes the place of klog's for what each cache says of its own state.
+	Logger *klog.Logger
 	// OnConnect sees each etcd client before its first use.
 	OnConnect func(*kubernetes.Client)
 }
@@ -81,5 +86,6 @@ func Default() Settings {
 		FreshnessTimeout: upstream.FreshnessTimeout,
 		DecodePatience:   upstream.DecodePatience,
 		ReadyGrace:       time.Second,
+		MaxRebuildDelay:  20 * time.Second,
 	}
 }

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/crowsnest/crowsnest/internal/apiwatch"
 	"github.com/crowsnest/crowsnest/internal/feed"
@@ -21,7 +22,6 @@ import (
 
 const (
 	minRebuildDelay = 100 * time.Millisecond
-	maxRebuildDelay = 20 * time.Second
 	// stableSession is how long a session must last for the next rebuild to start without delay.
 	stableSession = time.Minute
 	maxRetryAfter = 30
@@ -75,7 +75,7 @@ func NewRunner(config Config) *Runner {
 
 // Start starts the first session.
 func (r *Runner) Start() {
-	logger := klog.Background().WithName("crowsnest").WithValues("resource", r.Cache.Resource.String())
+	logger := ptr.Deref(r.Settings.Logger, klog.Background()).WithName("crowsnest").WithValues("resource", r.Cache.Resource.String())
 	ctx, stop := context.WithCancelCause(klog.NewContext(context.Background(), logger))
 	r.stop = stop
 	r.wg.Go(func() { r.run(ctx) })
@@ -90,7 +90,7 @@ func (r *Runner) Stop(cause error) {
 func (r *Runner) run(ctx context.Context) {
 	metrics, logger := r.Cache.Metrics, klog.FromContext(ctx)
 	defer r.setState(state{cause: errDestroyed})
-	for retry := (pause.Backoff{Min: minRebuildDelay, Max: maxRebuildDelay}); ; {
+	for retry := (pause.Backoff{Min: minRebuildDelay, Max: r.Settings.MaxRebuildDelay}); ; {
 		started := time.Now()
 		switch filled, err := r.serve(ctx); {
 		case ctx.Err() != nil:

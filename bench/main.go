@@ -1,4 +1,4 @@
-// Bench measures Crowsnest beside the stock watch cache. docs/performance.md gives the method of each row.
+// Bench measures Crowsnest beside the stock watch cache. method.md gives the method of each row.
 package main
 
 import (
@@ -7,6 +7,7 @@ import (
 	"flag"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"log"
 	"os"
 	"os/signal"
@@ -21,91 +22,100 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/suite"
 )
 
-const minObjects, maxObjects = 100, 100_000
+const (
+	maxObjects = 100_000
+	// otherRows is where -publish puts what the page leaves out.
+	otherRows = "bench/results.md"
+)
 
 func main() {
 	suite.RunIfChild()
 	log.SetFlags(0)
-	if err := run(); err != nil {
+	if err := run(os.Args[1:], os.Stdin, os.Stdout); err != nil {
 		log.Fatal("bench: ", err)
 	}
 }
 
-func run() error {
+func run(args []string, stdin io.Reader, stdout io.Writer) error {
 	o := suite.Options{Rows: regexp.MustCompile(""), Shapes: dataset.Shapes, Contenders: report.Contenders}
-	flag.Func("rows", "run only the rows whose ID matches this `regexp`", func(text string) (err error) {
+	flags := flag.NewFlagSet("bench", flag.ExitOnError)
+	flags.Func("rows", "run only the rows whose ID matches this `regexp`", func(text string) (err error) {
 		o.Rows, err = regexp.Compile(text)
 		return err
 	})
-	subsetFlag("shapes", &o.Shapes)
-	subsetFlag("contenders", &o.Contenders)
-	flag.IntVar(&o.Objects, "objects", 10_000, "number of objects")
-	flag.IntVar(&o.Repetitions, "repetitions", 2, "repetitions of each row")
-	flag.IntVar(&o.CostlyRepetitions, "costly-repetitions", 1, "repetitions of the costly rows and shapes, and of uncached etcd and the limit; at most -repetitions")
-	flag.BoolVar(&o.Extended, "extended", false, "add uncached etcd and the limit on unstructured objects, and stock in the slow- and growth- rows")
-	flag.BoolVar(&o.Quick, "quick", false, "shrink watchers, writes and durations, to check validity only")
-	flag.StringVar(&o.Out, "out", "bench/out", "`directory` of the results; a run replaces the figures that it takes, and keeps the rest")
-	flag.StringVar(&o.Profiles, "profiles", "", "write a CPU and a heap profile of each measurement to this `directory`")
-	flag.StringVar(&o.APIServer, "apiserver", "bin/crowsnest-apiserver", "`path` of the server that the kube- and scale- rows run")
-	from := flag.String("from", "", "measure copies of the objects in this `file`, the output of kubectl get -o json or -o yaml, and say what Crowsnest would save")
-	kind := flag.String("kind", "", "the `kind` to take from that file, if it holds several")
-	publish := flag.String("publish", "", "measure nothing; put the tables from results.json into this Markdown `page`, and the chart beside it")
-	render := flag.Bool("render", false, "measure nothing; write the table and the chart again from results.json")
-	flag.Parse()
+	subsetFlag(flags, "shapes", &o.Shapes)
+	subsetFlag(flags, "contenders", &o.Contenders)
+	flags.IntVar(&o.Objects, "objects", report.PublishedObjects, "number of objects")
+	flags.IntVar(&o.Repetitions, "repetitions", 0, "repetitions of each row (default: two of a noisy row, and one of any other or with -quick or -from)")
+	flags.BoolVar(&o.Quick, "quick", false, "shrink watchers, writes and durations, to check validity only")
+	flags.StringVar(&o.Out, "out", "bench/out", "`directory` of the results; a run replaces the figures that it takes, and keeps the rest")
+	flags.StringVar(&o.Profiles, "profiles", "", "write a CPU and a heap profile of each measurement to this `directory`")
+	flags.StringVar(&o.APIServer, "apiserver", "bin/crowsnest-apiserver", "`path` of the server that the cluster-, kube- and worst- rows run")
+	from := flags.String("from", "", "measure copies of the objects in this `file`, the output of kubectl get -o json or -o yaml, and say what Crowsnest would save; - is standard input")
+	kind := flags.String("kind", "", "the `kind` to take from that file, if it holds several")
+	publish := flags.String("publish", "", "measure nothing; put the last results' short table into this Markdown `page`, the chart beside it, and the rest into "+otherRows)
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
 
 	switch {
-	case flag.NArg() > 0:
-		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
-	case o.Objects < minObjects || o.Objects > maxObjects:
-		return fmt.Errorf("-objects must be from %d to %d", minObjects, maxObjects)
-	case o.Repetitions < 1 || o.CostlyRepetitions < 1:
-		return errors.New("-repetitions and -costly-repetitions must be at least 1")
+	case flags.NArg() > 0:
+		return fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	case o.Objects < 1 || o.Objects > maxObjects:
+		return fmt.Errorf("-objects must be from 1 to %d", maxObjects)
+	case o.Repetitions < 0:
+		return errors.New("-repetitions must not be negative")
 	case *kind != "" && *from == "":
 		return errors.New("-kind needs -from")
-	case *render, *publish != "":
+	case *publish != "":
 		results, err := report.Load(o.Out)
 		if err != nil {
 			return err
 		}
-		if *publish != "" {
-			return results.Publish(*publish)
-		}
-		fmt.Print(results.Markdown())
-		return results.Save(o.Out)
+		return results.Publish(*publish, otherRows)
+	}
+	if o.Repetitions == 0 && (o.Quick || *from != "") {
+		o.Repetitions = 1
 	}
 	var err error
-	if *from == "" {
-		o.Corpus, err = dataset.Builtin()
-	} else {
-		err = useFile(&o, *from, *kind)
-	}
-	if err != nil {
+	if o.Corpus, err = readCorpus(*from, *kind, stdin); err != nil {
 		return err
+	}
+	if *from != "" {
+		if err := fitToUsersObjects(&o, flags); err != nil {
+			return err
+		}
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	return suite.Run(ctx, o)
+	return suite.Run(ctx, o, stdout)
 }
 
-// useFile takes the objects from a user's file. What no flag has set then defaults to one short run
-// of the objects as their cluster stores them, with results of its own.
-func useFile(o *suite.Options, path, kind string) (err error) {
-	if o.Corpus, err = dataset.Read(path, kind); err != nil {
-		return err
+func readCorpus(path, kind string, stdin io.Reader) (*dataset.Corpus, error) {
+	switch path {
+	case "":
+		return dataset.Builtin()
+	case "-":
+		return dataset.Read(stdin, "standard input", kind)
 	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return dataset.Read(file, filepath.Base(path), kind)
+}
+
+// fitToUsersObjects makes what no flag has set default to one short run of the objects as their
+// cluster stores them, with results of its own.
+func fitToUsersObjects(o *suite.Options, flags *flag.FlagSet) error {
 	given := map[string]bool{}
-	flag.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 	if !given["rows"] {
 		o.Rows = regexp.MustCompile(suite.SavingsRows)
 	}
 	if !given["shapes"] {
 		o.Shapes = o.Corpus.Shapes()[:1]
-	}
-	if !given["contenders"] {
-		o.Contenders = []report.Contender{report.Stock, report.Crowsnest}
-	}
-	if !given["repetitions"] {
-		o.Repetitions = 1
 	}
 	if !given["out"] {
 		o.Out = filepath.Join(o.Out, fmt.Sprintf("%s-%d-%08x", strings.ToLower(o.Corpus.Kind.Kind), o.Objects, crc32.ChecksumIEEE([]byte(o.Corpus.Source))))
@@ -119,9 +129,9 @@ func useFile(o *suite.Options, path, kind string) (err error) {
 }
 
 // subsetFlag defines a flag that narrows values to those that it lists.
-func subsetFlag[T ~string](name string, values *[]T) {
+func subsetFlag[T ~string](flags *flag.FlagSet, name string, values *[]T) {
 	all := *values
-	flag.Func(name, fmt.Sprintf("comma-separated `list` out of %v", all), func(text string) error {
+	flags.Func(name, fmt.Sprintf("comma-separated `list` out of %v", all), func(text string) error {
 		*values = nil
 		for word := range strings.SplitSeq(text, ",") {
 			if !slices.Contains(all, T(word)) {

@@ -3,7 +3,6 @@ package client
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -60,7 +59,7 @@ func (c *Connection) Close() { c.transport.CloseIdleConnections() }
 func (c *Connection) Read(ctx context.Context, r Request) (check.Tally, error) {
 	var all check.Tally
 	for first := r.Target; ; {
-		p, err := c.fetch(ctx, r, io.Discard)
+		p, err := c.fetch(ctx, r)
 		if err != nil {
 			return all, fmt.Errorf("GET %s as %s: %w", r.Target, r.Accept, err)
 		}
@@ -99,22 +98,6 @@ func (c *Connection) Follow(ctx context.Context, r Request, seen func(check.Tall
 	}
 }
 
-// Record returns a handler that sends the server's response to r, exactly as it came.
-func (c *Connection) Record(ctx context.Context, r Request) (http.Handler, error) {
-	var body bytes.Buffer
-	p, err := c.fetch(ctx, r, &body)
-	if err != nil {
-		return nil, err
-	}
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Content-Type", r.Accept)
-		if p.gzipped {
-			w.Header().Set("Content-Encoding", "gzip")
-		}
-		_, _ = w.Write(body.Bytes()) // the client reports a short body
-	}), nil
-}
-
 // A page is what is kept of one response.
 type page struct {
 	check.Scanner
@@ -133,15 +116,14 @@ func (p *page) continueToken() string {
 	return ""
 }
 
-// fetch copies the body, as it was on the wire, to raw.
-func (c *Connection) fetch(ctx context.Context, r Request, raw io.Writer) (*page, error) {
+func (c *Connection) fetch(ctx context.Context, r Request) (*page, error) {
 	response, err := c.send(ctx, r)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = response.Body.Close() }()
 	p := &page{head: make([]byte, 0, 1024), gzipped: response.Header.Get("Content-Encoding") == "gzip"}
-	body := io.TeeReader(response.Body, raw)
+	var body io.Reader = response.Body
 	if p.gzipped {
 		if body, err = gzip.NewReader(bufio.NewReaderSize(body, len(c.buffer))); err != nil {
 			return nil, err

@@ -54,7 +54,7 @@ func (c *Cluster) letReadConfigMaps(ctx context.Context) error {
 		}),
 		create(ctx, c.admin, path+"/rolebindings", &rbacv1.RoleBinding{
 			ObjectMeta: named(role), RoleRef: rbacv1.RoleRef{Kind: "Role", Name: role},
-			Subjects: []rbacv1.Subject{{Kind: rbacv1.GroupKind, Name: "system:nodes"}, {Kind: rbacv1.GroupKind, Name: "system:serviceaccounts"}},
+			Subjects: []rbacv1.Subject{{Kind: rbacv1.GroupKind, Name: "system:nodes"}},
 		}))
 }
 

@@ -16,7 +16,7 @@ import (
 const builtinSamples = 61
 
 // Builtin returns made-up Pods of many shapes. Their size and variety are set so that Crowsnest
-// gains no more on them than on Pods from a real cluster; docs/performance.md has the comparison.
+// gains no more on them than on Pods from a real cluster; bench/method.md has the comparison.
 func Builtin() (*Corpus, error) {
 	converter := applyconfigurations.NewTypeConverter(scheme.Scheme)
 	manager := func(subresource string) (*managedfields.FieldManager, error) {

@@ -66,7 +66,7 @@ func (c *Corpus) Shapes() []Shape {
 
 // Dataset returns a collection of the given number of objects.
 func (c *Corpus) Dataset(shape Shape, objects int) Dataset {
-	kinds := map[Shape]schema.GroupVersionKind{Typed: c.Kind, Unstructured: Custom, Small: configMap, Secrets: secret}
+	kinds := map[Shape]schema.GroupVersionKind{Typed: c.Kind, Unstructured: custom, Small: configMap, Secrets: secret}
 	return Dataset{Shape: shape, Kind: kinds[shape], Objects: objects}
 }
 
@@ -117,7 +117,6 @@ func (r replica) plainMeta() metav1.ObjectMeta {
 
 func (r replica) configMap() *corev1.ConfigMap {
 	meta, settings := r.plainMeta(), r.shared("settings")
-	meta.Labels[TenLabel] = strconv.Itoa(r.index / 10)
 	return &corev1.ConfigMap{ObjectMeta: meta, Data: map[string]string{
 		"endpoint": "https://" + r.workloadName() + "." + meta.Namespace + ".svc.cluster.local:8443",
 		"holder":   r.own("holder").uid(),

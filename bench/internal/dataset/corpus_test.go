@@ -80,19 +80,12 @@ func TestAStatusUpdateChangesOneConditionAndItsManager(t *testing.T) {
 
 func TestKeysAreDistinct(t *testing.T) {
 	c := builtin(t)
-	for _, keyBytes := range []int{0, 70} {
-		d, keys := c.Dataset(Small, 40_001), map[string]bool{}
-		d.KeyBytes = keyBytes
-		for i := range d.Objects {
-			key := d.Key(c.Name(d, i))
-			keys[key] = true
-			if keyBytes != 0 && len(key) != keyBytes {
-				t.Fatalf("%s is not %d bytes long", key, keyBytes)
-			}
-		}
-		if len(keys) != d.Objects {
-			t.Errorf("%d objects have %d keys", d.Objects, len(keys))
-		}
+	d, keys := c.Dataset(Small, 40_001), map[string]bool{}
+	for i := range d.Objects {
+		keys[d.Key(c.Name(d, i))] = true
+	}
+	if len(keys) != d.Objects {
+		t.Errorf("%d objects have %d keys", d.Objects, len(keys))
 	}
 }
 

@@ -35,19 +35,15 @@ var (
 	Pod       = schema.GroupVersionKind{Version: "v1", Kind: "Pod"}
 	configMap = schema.GroupVersionKind{Version: "v1", Kind: "ConfigMap"}
 	secret    = schema.GroupVersionKind{Version: "v1", Kind: "Secret"}
-	// Custom is what unstructured objects are served as.
-	Custom = schema.GroupVersionKind{Group: "bench.example.com", Version: "v1", Kind: "Task"}
+	// custom is what unstructured objects are served as.
+	custom = schema.GroupVersionKind{Group: "bench.example.com", Version: "v1", Kind: "Task"}
 )
 
 const (
 	// IDLabel has the object's index as its value.
 	IDLabel = "id"
-	// TenLabel has a tenth of the index as its value. Only small objects carry it.
-	TenLabel = "ten"
 	// LoneNamespace holds object 0 and no other.
 	LoneNamespace = "lone"
-	// NamespacePrefix starts the name of every other namespace.
-	NamespacePrefix = "team-"
 
 	// stampAnnotation sorts first, which keeps the stamp near the start of the encoded object.
 	stampAnnotation = "a.example.com/stamp"
@@ -62,8 +58,6 @@ type Dataset struct {
 	Shape   Shape
 	Kind    schema.GroupVersionKind
 	Objects int
-	// KeyBytes, unless zero, is the length of every etcd key.
-	KeyBytes int
 	// Cluster, unless empty, names the running cluster that the objects are in, which has a part of etcd to itself.
 	Cluster string
 }

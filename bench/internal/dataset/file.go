@@ -1,67 +1,70 @@
 package dataset
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
-// Read takes the samples from what kubectl get prints as JSON or YAML: objects, or lists of them.
-// If the file holds several kinds, kind says which to take.
-func Read(path, kind string) (*Corpus, error) {
-	content, err := os.ReadFile(path)
+// Read takes the samples from what kubectl get prints as JSON or YAML: objects, or Lists or arrays of them.
+// If there are several kinds, kind says which to take. Messages call the input by the given name.
+func Read(input io.Reader, name, kind string) (*Corpus, error) {
+	content, err := io.ReadAll(input)
 	if err != nil {
 		return nil, err
 	}
 	objects, err := decode(content)
 	if err != nil {
-		return nil, fmt.Errorf("%s is not the output of kubectl get -o json or -o yaml: %w", path, err)
+		return nil, fmt.Errorf("%s is not the output of kubectl get -o json or -o yaml: %w", name, err)
 	}
 	samples, err := ofOneKind(objects, kind)
 	if err != nil {
-		return nil, fmt.Errorf("%s %w", path, err)
+		return nil, fmt.Errorf("%s %w", name, err)
 	}
 	c, err := newCorpus(samples)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	c.Source = fmt.Sprintf("%d × %s in %s (SHA-256 %.4x)", len(samples), c.Kind.Kind, filepath.Base(path), sha256.Sum256(content))
+	c.Source = fmt.Sprintf("%d × %s in %s (SHA-256 %.4x)", len(samples), c.Kind.Kind, name, sha256.Sum256(content))
 	return c, nil
 }
 
 func decode(content []byte) (objects []*unstructured.Unstructured, _ error) {
-	documents := yaml.NewYAMLOrJSONDecoder(transform.NewReader(bytes.NewReader(content), unicode.BOMOverride(transform.Nop)), 4096)
-	for n := 1; ; n++ {
-		var document json.RawMessage
-		if err := documents.Decode(&document); errors.Is(err, io.EOF) {
-			return objects, nil
-		} else if err != nil {
-			return nil, err
-		}
-		found, err := objectsOf(document)
-		if err != nil {
-			return nil, fmt.Errorf("document %d %w", n, err)
-		}
-		objects = append(objects, found...)
+	all, err := documents(content)
+	if err != nil {
+		return nil, err
 	}
+	for i, document := range all {
+		var items []json.RawMessage
+		isArray := document[0] == '[' && json.Unmarshal(document, &items) == nil
+		if !isArray {
+			items = append(items, document)
+		}
+		for j, item := range items {
+			found, err := objectsOf(item)
+			if err != nil && isArray {
+				return nil, fmt.Errorf("item %d of document %d %w", j+1, i+1, err)
+			} else if err != nil {
+				return nil, fmt.Errorf("document %d %w", i+1, err)
+			}
+			objects = append(objects, found...)
+		}
+	}
+	return objects, nil
 }
 
 func objectsOf(document []byte) (objects []*unstructured.Unstructured, _ error) {
-	if len(document) == 0 || string(document) == "null" {
+	if string(document) == "null" {
 		return nil, nil
 	}
 	if document[0] != '{' {
@@ -91,7 +94,20 @@ func objectsOf(document []byte) (objects []*unstructured.Unstructured, _ error) 
 	return objects, nil
 }
 
-// ofOneKind accepts a kind by its name alone, or as APIVERSION/KIND.
+// isCalled accepts a kind in the singular or the plural and in any case: alone, as KIND.GROUP, or as APIVERSION/KIND.
+func isCalled(kind schema.GroupVersionKind, name string) bool {
+	guess, _ := meta.UnsafeGuessKindToResource(kind)
+	// The guess is wrong for such kinds as Gateway.
+	for _, word := range []string{kind.Kind, guess.Resource, kind.Kind + "s"} {
+		for _, form := range []string{word, word + "." + kind.Group, kind.GroupVersion().String() + "/" + word} {
+			if strings.EqualFold(name, form) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 func ofOneKind(objects []*unstructured.Unstructured, kind string) ([]*unstructured.Unstructured, error) {
 	byKind := map[string][]*unstructured.Unstructured{}
 	for _, object := range objects {
@@ -101,7 +117,7 @@ func ofOneKind(objects []*unstructured.Unstructured, kind string) ([]*unstructur
 	var all, chosen []string
 	for _, name := range slices.Sorted(maps.Keys(byKind)) {
 		all = append(all, fmt.Sprintf("%s (%d)", name, len(byKind[name])))
-		if kind == "" || strings.EqualFold(kind, name) || strings.EqualFold(kind, byKind[name][0].GetKind()) {
+		if kind == "" || isCalled(byKind[name][0].GroupVersionKind(), kind) {
 			chosen = append(chosen, name)
 		}
 	}

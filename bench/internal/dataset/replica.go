@@ -1,7 +1,6 @@
 package dataset
 
 import (
-	"fmt"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -48,11 +47,7 @@ func (r replica) age() time.Duration { return time.Duration(r.own("age").IntN(30
 func (r replica) name() types.NamespacedName {
 	name := types.NamespacedName{Namespace: LoneNamespace}
 	if r.index != 0 {
-		name.Namespace = NamespacePrefix + newRandom("namespace", r.shared("team").Uint64N(namespaces)).word(6)
-	}
-	if r.dataset.KeyBytes != 0 {
-		name.Name = fmt.Sprintf("%0*d", r.dataset.KeyBytes-len(r.dataset.Key(name)), r.index)
-		return name
+		name.Namespace = "team-" + newRandom("namespace", r.shared("team").Uint64N(namespaces)).word(6)
 	}
 	// The factor is prime to 27, so the suffixes look random and the first 27⁵ are distinct.
 	var suffix [5]byte

@@ -8,6 +8,8 @@ import (
 	"strings"
 )
 
+const ratioLegend = "The ratio is stock's cost ÷ Crowsnest's, so above 1 Crowsnest is better."
+
 // Markdown renders one table for each section.
 func (r *Results) Markdown() string {
 	var b strings.Builder
@@ -19,21 +21,18 @@ func (r *Results) Markdown() string {
 		b.WriteString("A quick run: the work is smaller than the rows say, and only validity counts.\n\n")
 	}
 	b.WriteString("Figures are medians, with the range and the number of repetitions in brackets; a figure without brackets was taken once. " +
-		"The ratio is stock's cost ÷ Crowsnest's, so above 1 Crowsnest is better.\n")
+		ratioLegend + "\n")
 
-	verdicts := map[verdict]int{}
 	var sections []string
+	lines := map[string][][]string{}
 	for _, row := range r.Rows {
-		verdicts[r.verdict(row)]++
-		if !slices.Contains(sections, row.Section) {
+		if lines[row.Section] == nil {
 			sections = append(sections, row.Section)
 		}
+		lines[row.Section] = append(lines[row.Section], row.cells())
 	}
 	for _, section := range sections {
-		r.writeTable(&b, section)
-	}
-	if r.hasTargets() {
-		fmt.Fprintf(&b, "\nTargets met: %d. Missed: %d. Void rows: %d.\n", verdicts[met], verdicts[missed], verdicts[void])
+		fmt.Fprintf(&b, "\n## %s\n\n%s", section, table(columns, lines[section]))
 	}
 	for _, row := range r.Rows {
 		for _, contender := range Contenders {
@@ -45,55 +44,31 @@ func (r *Results) Markdown() string {
 	return b.String()
 }
 
-// writeTable leaves out the columns that are empty throughout the section.
-func (r *Results) writeTable(b *strings.Builder, section string) {
-	header := []string{"Work", "Shape", "Stock", "Crowsnest", "Uncached etcd", "Limit", "Ratio", "Target", "Result"}
-	lines := [][]string{header, slices.Repeat([]string{"---"}, len(header))}
-	used := make([]bool, len(header))
-	for _, row := range r.Rows {
-		if row.Section != section {
-			continue
-		}
-		line := r.cells(row)
-		for i, cell := range line {
-			used[i] = used[i] || cell != ""
-		}
-		lines = append(lines, line)
+var columns = []string{"Work", "Shape", "Stock", "Crowsnest", "Ratio"}
+
+func table(header []string, lines [][]string) string {
+	var b strings.Builder
+	for _, line := range append([][]string{header, slices.Repeat([]string{"---"}, len(header))}, lines...) {
+		fmt.Fprintf(&b, "| %s |\n", strings.Join(line, " | "))
 	}
-	fmt.Fprintf(b, "\n### %s\n\n", section)
-	for _, line := range lines {
-		for i, cell := range line {
-			if used[i] {
-				fmt.Fprintf(b, "| %s ", cell)
-			}
-		}
-		b.WriteString("|\n")
-	}
+	return b.String()
 }
 
-func (r *Results) cells(row Row) []string {
-	cells := []string{fmt.Sprintf("%s (`%s`)", row.Title, row.ID), row.Shape}
-	for _, contender := range Contenders {
-		cells = append(cells, row.Series[contender].cell(row.Unit))
-	}
-	var ratio, target string
-	if s, ok := row.ratio(); ok {
+func (r Row) label() string { return fmt.Sprintf("%s (`%s`)", r.Title, r.ID) }
+
+func (r Row) cells() []string {
+	var ratio string
+	if s, ok := r.ratio(); ok {
 		ratio = "**" + number(s.median) + "**"
 		if s.low != s.high {
-			ratio += " (" + number(s.low) + "–" + number(s.high) + ")"
+			ratio += " (" + s.span(1) + ")"
 		}
 	}
-	switch scale, suffix := row.Unit.scale(row.Target); {
-	case row.Target == 0:
-	case !row.absolute():
-		target = fmt.Sprintf("≥ %g", row.Target)
-	case row.Unit == PerSecond:
-		target = fmt.Sprintf("≥ %g%s", row.Target/scale, suffix)
-	default:
-		target = fmt.Sprintf("≤ %g%s", row.Target/scale, suffix)
-	}
-	return append(cells, ratio, target, string(r.verdict(row)))
+	return []string{r.label(), r.Shape, r.Series[Stock].cell(r.Unit), r.Series[Crowsnest].cell(r.Unit), ratio}
 }
+
+// span gives the range in multiples of scale.
+func (s spread) span(scale float64) string { return number(s.low/scale) + "–" + number(s.high/scale) }
 
 func (s Series) cell(unit Unit) string {
 	if s.Void != "" {
@@ -106,7 +81,7 @@ func (s Series) cell(unit Unit) string {
 	text := unit.Format(figure.median)
 	if len(s.Values) > 1 {
 		scale, _ := unit.scale(figure.median)
-		text += fmt.Sprintf(" (%s–%s, n=%d)", number(figure.low/scale), number(figure.high/scale), len(s.Values))
+		text += fmt.Sprintf(" (%s, n=%d)", figure.span(scale), len(s.Values))
 	}
 	if s.Detail != "" {
 		text += ": " + s.Detail
@@ -124,8 +99,6 @@ func (u Unit) scale(value float64) (float64, string) {
 	switch {
 	case u == Times:
 		return 1, "×"
-	case u == PerSecond:
-		return 1, "/s"
 	case u == Bytes && value >= 1e6:
 		return 1e6, " MB"
 	case u == Bytes && value >= 1e3:

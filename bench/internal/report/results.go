@@ -1,4 +1,4 @@
-// Package report keeps the benchmark's figures, judges them against their targets and renders them.
+// Package report keeps the benchmark's figures and renders them.
 package report
 
 import (
@@ -18,23 +18,18 @@ const (
 	Stock Contender = "stock"
 	// Crowsnest is this module's cacher.
 	Crowsnest Contender = "crowsnest"
-	// Uncached is the etcd store of k8s.io/apiserver with no cache.
-	Uncached Contender = "etcd"
-	// Limit does only the part of the work that no storage can avoid.
-	Limit Contender = "limit"
 )
 
 // Contenders lists every contender, in the order of the table's columns.
-var Contenders = []Contender{Stock, Crowsnest, Uncached, Limit}
+var Contenders = []Contender{Stock, Crowsnest}
 
-// A Unit says what a figure counts. Less is better, except for PerSecond.
+// A Unit says what a figure counts. Less is better.
 type Unit string
 
 // The units.
 const (
-	Seconds   Unit = "s"
-	Bytes     Unit = "B"
-	PerSecond Unit = "/s"
+	Seconds Unit = "s"
+	Bytes   Unit = "B"
 	// Times marks a figure that compares a contender with itself, not with stock.
 	Times Unit = "x"
 )
@@ -48,9 +43,9 @@ type Results struct {
 // Setup says where and at which size the figures were taken.
 type Setup struct {
 	Objects int `json:"objects"`
-	// Source, unless empty, is the user's file from which they were made. The targets do not apply to it.
+	// Source, unless empty, is the user's file from which they were made.
 	Source string `json:"source,omitempty"`
-	// Quick runs shorten the work, so their figures are not judged.
+	// Quick runs shorten the work, so their figures mean nothing.
 	Quick    bool   `json:"quick,omitempty"`
 	Hardware string `json:"hardware"`
 	Versions string `json:"versions"`
@@ -64,18 +59,14 @@ type Row struct {
 	Title   string `json:"title"`
 	Unit    Unit   `json:"unit"`
 	// Order is the row's place in the table.
-	Order int `json:"order"`
-	// Target, unless zero, is the least ratio to stock.
-	Target float64 `json:"target,omitempty"`
-	// Absolute makes Target a bound on our own figure, and not on the ratio. It is implied by Times.
-	Absolute bool                 `json:"absolute,omitempty"`
-	Series   map[Contender]Series `json:"series"`
+	Order  int                  `json:"order"`
+	Series map[Contender]Series `json:"series"`
 }
 
 // A Series holds one figure for each repetition.
 type Series struct {
 	Values []float64 `json:"values,omitempty"`
-	// Detail gives the terms of the last figure, where that is a quotient or a sum.
+	// Detail gives the terms of the last figure, where that is a quotient or has parts.
 	Detail string `json:"detail,omitempty"`
 	// Void, unless empty, is why the figures do not count.
 	Void string `json:"void,omitempty"`

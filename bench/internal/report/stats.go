@@ -1,16 +1,6 @@
 package report
 
-import (
-	"math"
-	"slices"
-)
-
-// Percentile returns the smallest value that at least p percent of values do not exceed.
-// It sorts values, which must not be empty.
-func Percentile(values []float64, p float64) float64 {
-	slices.Sort(values)
-	return values[max(int(math.Ceil(p*float64(len(values))/100)), 1)-1]
-}
+import "slices"
 
 type spread struct{ median, low, high float64 }
 
@@ -31,44 +21,7 @@ func (r Row) ratio() (spread, bool) {
 	if !haveStock || !haveOurs || r.Unit == Times || above.low <= 0 || below.low <= 0 {
 		return spread{}, false
 	}
-	if r.Unit == PerSecond {
-		above, below = below, above
-	}
 	return spread{median: above.median / below.median, low: above.low / below.high, high: above.high / below.low}, true
-}
-
-func (r Row) absolute() bool { return r.Absolute || r.Unit == Times }
-
-type verdict string
-
-const (
-	unjudged verdict = ""
-	met      verdict = "met"
-	missed   verdict = "**missed**"
-	void     verdict = "**void**"
-)
-
-func (r *Results) verdict(row Row) verdict {
-	if row.Series[Stock].Void != "" || row.Series[Crowsnest].Void != "" {
-		return void
-	}
-	figure, known := row.ratio()
-	holds := figure.median >= row.Target
-	if row.absolute() {
-		figure, known = row.Series[Crowsnest].spread()
-		holds = figure.median <= row.Target
-		if row.Unit == PerSecond {
-			holds = figure.median >= row.Target
-		}
-	}
-	switch {
-	case !known || row.Target == 0 || r.Setup.Quick:
-		return unjudged
-	case holds:
-		return met
-	default:
-		return missed
-	}
 }
 
 // Median returns the series' figure, if it has one that counts.

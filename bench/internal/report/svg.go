@@ -14,7 +14,6 @@ const (
 	plotTop    = 84
 	barHeight  = 11
 	rowGap     = 7
-	labelWidth = 32
 
 	ink       = "#1f2328"
 	gridColor = "#d0d7de"
@@ -43,7 +42,7 @@ func (r *Results) SVG() string {
 			groups = append(groups, nil)
 		}
 		groups[len(groups)-1] = append(groups[len(groups)-1], bar{row, ratio})
-		low, high = min(low, ratio.low/2), max(high, ratio.high, row.Target)
+		low, high = min(low, ratio.low/2), max(high, ratio.high*1.2)
 	}
 	x := func(ratio float64) float64 {
 		return plotLeft + (plotRight-plotLeft)*math.Log(ratio/low)/math.Log(high/low)
@@ -72,13 +71,9 @@ func (r *Results) SVG() string {
 	}
 	b.text(16, 28, 16, "start", ink, fmt.Sprintf("Stock's cost ÷ Crowsnest's, %d objects", r.Setup.Objects))
 	b.text(16, 48, 12, "start", ink, "Right of 1× Crowsnest is better; left of it, with the figure in red, stock is. Thin lines span the repetitions.")
-	for i, shape := range []string{"typed", "unstructured"} {
-		b.rect(float64(16+i*70), 60, 12, barHeight, shapeColors[shape])
-		b.text(float64(32+i*70), 70, 12, "start", ink, shape)
-	}
-	if r.hasTargets() {
-		b.rect(200, 59, 3, barHeight+2, ink)
-		b.text(208, 70, 12, "start", ink, "target")
+	for i, key := range []struct{ shape, name string }{{"typed", "built-in kind"}, {"unstructured", "custom resource"}} {
+		b.rect(float64(16+i*110), 60, 12, barHeight, shapeColors[key.shape])
+		b.text(float64(32+i*110), 70, 12, "start", ink, key.name)
 	}
 
 	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="%[1]d" height="%.0[2]f" viewBox="0 0 %[1]d %.0[2]f" font-family="Helvetica, Arial, sans-serif" role="img">
@@ -93,18 +88,10 @@ type canvas struct{ strings.Builder }
 func (c *canvas) bar(b bar, x func(float64) float64, y float64) {
 	c.rect(min(x(1), x(b.median)), y, math.Abs(x(b.median)-x(1)), barHeight, shapeColors[b.Shape])
 	c.rect(x(b.low), y+barHeight/2.0-0.5, x(b.high)-x(b.low), 1, ink)
-	left, right := b.low, b.high
-	if b.Target != 0 {
-		c.rect(x(b.Target)-1.5, y-0.5, 3, barHeight+1, ink)
-		// The figure steps over a mark that would cross it, but stays with its bar otherwise.
-		if x(b.Target) > x(left)-labelWidth && x(b.Target) < x(right)+labelWidth {
-			left, right = min(left, b.Target), max(right, b.Target)
-		}
-	}
 	if b.median < 1 {
-		c.text(x(left)-5, y+barHeight-2, 10, "end", lossColor, number(b.median))
+		c.text(x(b.low)-5, y+barHeight-2, 10, "end", lossColor, number(b.median))
 	} else {
-		c.text(x(right)+5, y+barHeight-2, 10, "start", ink, number(b.median))
+		c.text(x(b.high)+5, y+barHeight-2, 10, "start", ink, number(b.median))
 	}
 }
 

@@ -10,10 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/managedfields"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"k8s.io/apiserver/pkg/admission"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/endpoints/handlers"
 	"k8s.io/apiserver/pkg/endpoints/metrics"
@@ -32,11 +30,9 @@ type Config struct {
 	Dataset dataset.Dataset
 	// Wrap receives options that select the stock cacher, and returns those to use.
 	Wrap func(generic.RESTOptions) generic.RESTOptionsGetter
-	// Relay serves live watches with the least work possible, and not from the storage.
-	Relay bool
 }
 
-// A Server handles get, list, watch and update requests for one resource.
+// A Server handles get, list and watch requests for one resource.
 type Server struct {
 	Store *genericregistry.Store
 	// Getter is what Config.Wrap returned.
@@ -44,8 +40,8 @@ type Server struct {
 	// Codec decodes stored values and responses.
 	Codec runtime.Codec
 
-	requests          request.RequestInfoFactory
-	get, list, update http.Handler
+	requests  request.RequestInfoFactory
+	get, list http.Handler
 }
 
 // New creates the store, which starts to fill its cache. Store.Destroy stops it.
@@ -75,11 +71,6 @@ func New(config Config) (*Server, error) {
 		DeleteStrategy:            strategy{types.typer},
 		TableConvertor:            rest.NewDefaultTableConvertor(resource.GroupResource()),
 	}
-	fieldManager, err := managedfields.NewDefaultCRDFieldManager(managedfields.NewDeducedTypeConverter(),
-		types.convertor, runtime.NewScheme(), types.creator, kind, kind.GroupVersion(), "", nil)
-	if err != nil {
-		return nil, err
-	}
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: types.attrs}); err != nil {
 		return nil, err
 	}
@@ -92,15 +83,10 @@ func New(config Config) (*Server, error) {
 		UnsafeConvertor:  types.convertor,
 		Typer:            types.typer,
 		TableConvertor:   store,
-		FieldManager:     fieldManager,
 		Resource:         resource,
 		Kind:             kind,
 		MetaGroupVersion: metav1.SchemeGroupVersion,
 		HubGroupVersion:  kind.GroupVersion(),
-	}
-	var watcher rest.Watcher = store
-	if config.Relay {
-		watcher = &relay{source: store}
 	}
 	return &Server{
 		Store:    store,
@@ -108,8 +94,7 @@ func New(config Config) (*Server, error) {
 		Codec:    types.storage,
 		requests: request.RequestInfoFactory{APIPrefixes: sets.NewString("api", "apis"), GrouplessAPIPrefixes: sets.NewString("api")},
 		get:      handlers.GetResource(store, scope),
-		list:     handlers.ListResource(store, watcher, scope, false, 30*time.Minute),
-		update:   handlers.UpdateResource(store, scope, admission.NewChainHandler()),
+		list:     handlers.ListResource(store, store, scope, false, 30*time.Minute),
 	}, nil
 }
 
@@ -126,14 +111,12 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		s.get.ServeHTTP(w, req)
 	case "list", "watch":
 		s.list.ServeHTTP(w, req)
-	case "update":
-		s.update.ServeHTTP(w, req)
 	default:
 		http.Error(w, "unsupported verb "+info.Verb, http.StatusMethodNotAllowed)
 	}
 }
 
-// strategy accepts every update.
+// strategy tells the store that its objects have namespaces. Nothing is written through it.
 type strategy struct{ runtime.ObjectTyper }
 
 func (strategy) NamespaceScoped() bool                                                 { return true }

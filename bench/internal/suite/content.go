@@ -20,16 +20,20 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 )
 
-// contentSample is how many objects checkContent compares.
+// contentSample is how many objects checkContent compares, if there are as many.
 const contentSample = 25
 
-// checkComplete watch-lists everything, unless a step has already gone over all objects.
+// checkComplete watch-lists everything.
 func (t *trial) checkComplete() error {
-	if len(t.warmed) > 0 {
-		return nil
+	want, err := t.contents()
+	if err != nil {
+		return err
 	}
-	_, err := t.warmUp(warmth{watch: true, format: t.nativeFormat()})
-	return err
+	w := &watcher{initial: true}
+	if err := w.run(context.Background(), t, watchListQuery, t.nativeFormat()); err != nil {
+		return err
+	}
+	return w.tally.SameVersions(want)
 }
 
 // checkContent looks at what stamps cannot show. After the measurements it lists and watch-lists a
@@ -37,8 +41,9 @@ func (t *trial) checkComplete() error {
 func (t *trial) checkContent() error {
 	var indexes []int
 	var ids []string
-	for i := range contentSample {
-		indexes = append(indexes, i*t.Dataset.Objects/contentSample)
+	sample := min(contentSample, t.Dataset.Objects)
+	for i := range sample {
+		indexes = append(indexes, i*t.Dataset.Objects/sample)
 		ids = append(ids, strconv.Itoa(indexes[i]))
 	}
 	var values [][]byte

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"log"
 	"os"
@@ -20,14 +21,18 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 )
 
-// Run takes the selected figures, and saves the results after every contender process. A figure
-// that misses its target is no error; one that is void is.
-func Run(ctx context.Context, o Options) error {
-	jobs := o.plan()
-	if len(jobs) == 0 {
+// Run takes the selected figures, saves them after every contender process, and prints them at the end.
+// It fails if a figure is void.
+func Run(ctx context.Context, o Options, stdout io.Writer) error {
+	rounds := o.plan()
+	if len(rounds) == 0 {
 		return errors.New("no row matches the given rows, shapes and contenders")
 	}
-	if err := o.checkFeasible(jobs); err != nil {
+	whole := slices.ContainsFunc(rounds, func(r round) bool { return r.jobs[0].scenario.whole })
+	if whole && o.Corpus.Source != "" {
+		log.Print(memoryHint)
+	}
+	if err := o.checkFeasible(whole); err != nil {
 		return err
 	}
 	results, err := o.openResults()
@@ -44,63 +49,86 @@ func Run(ctx context.Context, o Options) error {
 		return fmt.Errorf("starting etcd: %w; see %s", err, logs.Name())
 	}
 	defer stopEtcd()
-	outside, err := newOutside(ctx, etcd.URL, o.Corpus)
+	outside, err := newOutside(ctx, etcd, o.Corpus)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = outside.etcd.Close() }()
 
-	type key struct {
-		order     int
-		contender report.Contender
-	}
-	taken := map[key]report.Series{}
 	start, failures := time.Now(), 0
-	stamp := start.UTC().Format(time.RFC3339) + " " + sourceRevision()
-	for i, job := range jobs {
-		log.Printf("[%d/%d %s] %s: %s, %s, repetition %d", i+1, len(jobs), time.Since(start).Round(time.Second),
-			sections[job.Section].title, job.Dataset.Shape, job.Contender, job.Repetition+1)
-		job.Etcd = etcd
-		figures, err := outside.serve(job, logs)
-		if ctx.Err() != nil {
-			return ctx.Err()
+	taken := recorder{results: results, stamp: start.UTC().Format(time.RFC3339) + " " + sourceRevision(), series: map[seriesKey]report.Series{}}
+	took := map[work]time.Duration{}
+	for i, r := range rounds {
+		begun := time.Now()
+		if !r.fits(begun.Sub(start), took[r.work]) {
+			log.Printf("[%d/%d] %s, %s: no time to repeat", i+1, len(rounds), r.jobs[0].rows[0].ID, r.work.shape)
+			continue
 		}
-		if err != nil {
-			failures++
-			log.Printf("    VOID: %v", err)
-		}
-		for _, row := range job.rows {
-			series := taken[key{row.Order, job.Contender}]
-			series.Taken = stamp
-			if err != nil {
-				series.Void = err.Error()
-			} else {
-				series.Values, series.Detail = append(series.Values, figures[row.ID].Value), figures[row.ID].Detail
+		for _, job := range r.jobs {
+			log.Printf("[%d/%d %s] %s: %s, %s, repetition %d", i+1, len(rounds), time.Since(start).Round(time.Second),
+				sections[job.Section].title, job.Dataset.Shape, job.Contender, job.Repetition+1)
+			job.Etcd = etcd
+			figures, err := outside.serve(job, logs)
+			if ctx.Err() != nil {
+				return ctx.Err()
 			}
-			taken[key{row.Order, job.Contender}] = series
-			results.Set(row, job.Contender, series)
+			if err != nil {
+				failures++
+				log.Printf("    VOID: %v", err)
+			}
+			taken.add(job, figures, err)
+			if err := results.Save(o.Out); err != nil {
+				return err
+			}
 		}
-		if err := results.Save(o.Out); err != nil {
-			return err
-		}
+		took[r.work] = time.Since(begun)
 	}
 	log.Printf("Finished in %s", time.Since(start).Round(time.Second))
-	fmt.Print(results.Markdown())
+	text := results.Markdown()
 	if o.Corpus.Source != "" {
-		fmt.Print("\n", savings(results, o.Corpus))
+		text += "\n" + savings(results, o.Corpus)
 	}
+	_, err = io.WriteString(stdout, text)
 	if failures > 0 {
-		return fmt.Errorf("%d of %d contender processes were invalid; see %s", failures, len(jobs), logs.Name())
+		return fmt.Errorf("%d contender processes were invalid; see %s", failures, logs.Name())
 	}
-	return nil
+	return err
+}
+
+// A recorder gathers the repetitions of one run, which replace those of any earlier run in results.
+type recorder struct {
+	results *report.Results
+	stamp   string
+	series  map[seriesKey]report.Series
+}
+
+type seriesKey struct {
+	id, shape string
+	contender report.Contender
+}
+
+// add takes a job's figures, or the failure that voids them.
+func (r recorder) add(job Job, figures map[string]Figure, failure error) {
+	for _, row := range job.rows {
+		key := seriesKey{row.ID, row.Shape, job.Contender}
+		series := r.series[key]
+		series.Taken = r.stamp
+		if failure != nil {
+			series.Void = failure.Error()
+		} else {
+			series.Values, series.Detail = append(series.Values, figures[row.ID].Value), figures[row.ID].Detail
+		}
+		r.series[key] = series
+		r.results.Set(row, job.Contender, series)
+	}
 }
 
 // maxStoredBytes bounds the JSON made from a user's file. Stock needs many times as much memory to list it.
 const maxStoredBytes = 250_000_000
 
 // checkFeasible finds, before any work is done, what would make the run fail late.
-func (o Options) checkFeasible(jobs []Job) error {
-	if slices.ContainsFunc(jobs, func(j Job) bool { return j.scenario.whole }) {
+func (o Options) checkFeasible(wholeServer bool) error {
+	if wholeServer {
 		if _, err := exec.LookPath(o.APIServer); err != nil {
 			return fmt.Errorf("%w; make crowsnest-apiserver builds it", err)
 		}

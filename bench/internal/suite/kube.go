@@ -21,12 +21,8 @@ import (
 	"github.com/crowsnest/crowsnest/integration/localkube"
 )
 
-// runWhole takes the steps against a kube-apiserver, which is then the subject. The limit has one
-// too, on Crowsnest, but only to record what it sends.
+// runWhole takes the steps against a kube-apiserver, which is then the subject.
 func (t *trial) runWhole() (err error) {
-	if err := t.ask("Load", t.Dataset, &t.storedBytes); err != nil {
-		return err
-	}
 	if err := t.ask("PassRevision", None(false), &t.beforeStart); err != nil {
 		return err
 	}
@@ -54,7 +50,7 @@ func (t *trial) runWhole() (err error) {
 
 func (t *trial) kubeConfig() localkube.Config {
 	config := localkube.Config{
-		Binary: t.APIServer, Etcd: t.Etcd.URL, Crowsnest: t.Contender != report.Stock, Log: os.Stderr,
+		Binary: t.APIServer, Etcd: t.Etcd, Crowsnest: t.Contender == report.Crowsnest, Log: os.Stderr,
 		Flags: []string{"--etcd-prefix=" + t.Dataset.EtcdPrefix(), "--request-timeout=10m"},
 	}
 	if t.Dataset.Cluster != "" {
@@ -74,9 +70,7 @@ func (t *trial) awaitFill() error {
 	if _, err := t.kube.Await(context.Background(), t.lonePath()+"?resourceVersion=0"); err != nil {
 		return err
 	}
-	if t.Contender != report.Limit {
-		t.subject = kubeProcess{t.kube, t.profileLength()}
-	}
+	t.subject = kubeProcess{t.kube, t.profileLength()}
 	return t.settle()
 }
 
@@ -98,7 +92,7 @@ func (t *trial) settle() error {
 // checkKubeContent looks at what stamps cannot show: each item of a page must equal a get of it.
 // The stored values will not do for that, since the server fills in defaults.
 func (t *trial) checkKubeContent(ctx context.Context) error {
-	const items = 4 * contentSample
+	items := min(4*contentSample, t.Dataset.Objects)
 	page := &unstructured.UnstructuredList{}
 	body, err := t.kube.Get(ctx, t.collectionPath()+"?limit="+strconv.Itoa(items))
 	if err == nil {

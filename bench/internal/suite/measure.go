@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// cost is in seconds. cpu is the user and system time of the whole subject, and etcd that of etcd.
-type cost struct{ cpu, etcd, wall float64 }
+// cost is in seconds. cpu is the user and system time of the whole subject.
+type cost struct{ cpu, wall float64 }
 
 // A subject is a process that can be measured.
 type subject interface {
@@ -38,21 +38,19 @@ func (t *trial) measure(label string, work func() error) (c cost, err error) {
 		defer func() { err = errors.Join(err, stop()) }()
 	}
 	cpu, err1 := cpuTime(t.subject.pid())
-	etcd, err2 := cpuTime(t.Etcd.PID)
 	start := time.Now()
 	err = work()
 	wall := time.Since(start).Seconds()
-	cpuAfter, err3 := cpuTime(t.subject.pid())
-	etcdAfter, err4 := cpuTime(t.Etcd.PID)
-	return cost{cpu: cpuAfter - cpu, etcd: etcdAfter - etcd, wall: wall}, errors.Join(err, err1, err2, err3, err4)
+	cpuAfter, err2 := cpuTime(t.subject.pid())
+	return cost{cpu: cpuAfter - cpu, wall: wall}, errors.Join(err, err1, err2)
 }
 
-// cpuPerCall calls f(0), f(1) and so on for the given time, and at least once.
-func (t *trial) cpuPerCall(label string, duration time.Duration, f func(i int) error) (float64, error) {
+// cpuPerCall repeats f for the given time, and calls it at least once.
+func (t *trial) cpuPerCall(duration time.Duration, f func() error) (float64, error) {
 	calls := 0
-	c, err := t.measure(label, func() (err error) {
+	c, err := t.measure("", func() (err error) {
 		for start := time.Now(); err == nil && (calls == 0 || time.Since(start) < t.long(duration)); calls++ {
-			err = f(calls)
+			err = f()
 		}
 		return err
 	})

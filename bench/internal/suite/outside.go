@@ -43,12 +43,8 @@ type Figure struct {
 type None bool
 
 func newOutside(ctx context.Context, endpoint string, corpus *dataset.Corpus) (*Outside, error) {
-	etcd, err := connect(endpoint)
+	etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()})
 	return &Outside{ctx: ctx, etcd: etcd, corpus: corpus, stored: map[dataset.Dataset]*stored{}}, err
-}
-
-func connect(endpoint string) (*clientv3.Client, error) {
-	return clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()})
 }
 
 // serve runs one contender process to its end, and returns a figure for each of the job's rows.

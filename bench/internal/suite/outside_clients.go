@@ -30,7 +30,7 @@ func (o *Outside) Read(c Clients, _ *None) error {
 		for i, request := range c.Requests {
 			got, err := connection.Read(o.ctx, request)
 			for deadline := time.Now().Add(2 * time.Minute); err != nil && c.Insistent && time.Now().Before(deadline) && o.ctx.Err() == nil; {
-				sleep(o.ctx, 50*time.Millisecond)
+				time.Sleep(50 * time.Millisecond)
 				got, err = connection.Read(o.ctx, request)
 			}
 			if err != nil {

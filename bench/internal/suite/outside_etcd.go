@@ -2,7 +2,6 @@ package suite
 
 import (
 	"cmp"
-	"fmt"
 	"log"
 	"slices"
 	"time"
@@ -75,12 +74,9 @@ func (o *Outside) PrepareStatusUpdate(d dataset.Dataset, _ *None) error {
 
 func (o *Outside) key(d dataset.Dataset, i int) string { return d.Key(o.corpus.Name(d, i)) }
 
-// Load makes sure that the dataset is in etcd, and returns the size of its values.
-func (o *Outside) Load(d dataset.Dataset, bytes *int) error {
-	s, err := o.load(d)
-	if err == nil {
-		*bytes = s.bytes
-	}
+// Load makes sure that the dataset is in etcd.
+func (o *Outside) Load(d dataset.Dataset, _ *None) error {
+	_, err := o.load(d)
 	return err
 }
 
@@ -122,15 +118,6 @@ func (o *Outside) Paths(w Writes, paths *[]string) error {
 		*paths = append(*paths, w.Dataset.Path(o.corpus.Name(w.Dataset, i)))
 	}
 	return nil
-}
-
-// DeleteAllButLone deletes every object but object 0, in one revision, and returns how many there were.
-func (o *Outside) DeleteAllButLone(d dataset.Dataset, deleted *int) error {
-	response, err := o.etcd.Delete(o.ctx, d.EtcdPrefix()+d.ResourcePrefix()+"/"+dataset.NamespacePrefix, clientv3.WithPrefix())
-	if err == nil {
-		*deleted = int(response.Deleted)
-	}
-	return err
 }
 
 // Write rewrites objects straight in etcd, and returns their stamps in the order of commit.
@@ -183,41 +170,11 @@ func (o *Outside) write(s *stored, w Writes) ([]check.Stamp, error) {
 	return stamps, err
 }
 
-// Updated lists what a contender claims to have written.
-type Updated struct {
-	Dataset dataset.Dataset
-	Stamps  []check.Stamp
-}
-
-// Confirm fails unless etcd holds those versions.
-func (o *Outside) Confirm(u Updated, _ *None) error {
-	for _, want := range u.Stamps {
-		response, err := o.etcd.Get(o.ctx, o.key(u.Dataset, want.Index))
-		if err != nil {
-			return err
-		}
-		var got check.Stamp
-		if len(response.Kvs) > 0 {
-			got, _, _ = check.Cut(response.Kvs[0].Value)
-		}
-		if got != want {
-			return fmt.Errorf("etcd holds %v, but the last acknowledged update was %v", got, want)
-		}
-	}
-	return nil
-}
-
-// Churn describes writes to a key of another resource.
-type Churn struct {
-	Duration  time.Duration
-	PerSecond int
-}
-
-// Churn makes them.
-func (o *Outside) Churn(c Churn, _ *None) error {
-	ticker := time.NewTicker(time.Second / time.Duration(c.PerSecond))
+// Churn writes a key of another resource 200 times a second, for a while.
+func (o *Outside) Churn(duration time.Duration, _ *None) error {
+	ticker := time.NewTicker(time.Second / 200)
 	defer ticker.Stop()
-	for start := time.Now(); time.Since(start) < c.Duration; <-ticker.C {
+	for start := time.Now(); time.Since(start) < duration; <-ticker.C {
 		if _, err := o.etcd.Put(o.ctx, otherKey, "value"); err != nil {
 			return err
 		}

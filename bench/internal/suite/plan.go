@@ -3,6 +3,7 @@ package suite
 import (
 	"regexp"
 	"slices"
+	"time"
 
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
@@ -17,12 +18,8 @@ type Options struct {
 	Objects    int
 	// APIServer is the path of crowsnest-apiserver.
 	APIServer string
-	// Repetitions applies to the two caches. CostlyRepetitions replaces it for costly steps and
-	// shapes, and for the other contenders.
-	Repetitions, CostlyRepetitions int
-	// Extended adds figures that no target needs: uncached etcd and the limit on unstructured
-	// objects, and stock where Crowsnest is compared with itself.
-	Extended bool
+	// Repetitions, unless zero, replaces each scenario's own number.
+	Repetitions int
 	// Quick shrinks the numbers of watchers and writes, and all durations.
 	Quick bool
 	// Out is the directory of the results; Profiles, unless empty, that of the profiles.
@@ -31,13 +28,14 @@ type Options struct {
 
 // A Job is the work of one contender process.
 type Job struct {
-	Contender           report.Contender
-	Dataset             dataset.Dataset
-	Section, Scenario   int
-	Steps               []int
-	Repetition          int
-	Quick               bool
-	Etcd                Etcd
+	Contender         report.Contender
+	Dataset           dataset.Dataset
+	Section, Scenario int
+	Steps             []int
+	Repetition        int
+	Quick             bool
+	// Etcd is a URL.
+	Etcd                string
 	APIServer, Profiles string
 
 	// These do not pass between processes.
@@ -45,59 +43,105 @@ type Job struct {
 	rows     []report.Row
 }
 
-// plan lists the jobs in running order. Contenders take turns, and swap places from one repetition
-// to the next, so that drift in the machine's speed falls on all alike.
-func (o Options) plan() (jobs []Job) {
+// work names one scenario on one shape.
+type work struct {
+	section, scenario int
+	shape             dataset.Shape
+}
+
+// A round is one repetition of some work, by each contender in turn.
+type round struct {
+	work work
+	jobs []Job
+	// optional rounds are left out if the run is short of time.
+	optional bool
+}
+
+// runTime keeps make bench within half an hour.
+const runTime = 29 * time.Minute
+
+// fits says whether to run the round, given the time so far and the time that the same work took before.
+func (r round) fits(elapsed, before time.Duration) bool {
+	return !r.optional || elapsed+before <= runTime
+}
+
+// plan lists the rounds in running order, the optional ones last. Contenders swap places from one
+// repetition to the next, so that drift in the machine's speed falls on both alike.
+func (o Options) plan() []round {
+	var required, optional []round
 	for i, section := range sections {
 		for j, scenario := range section.scenarios {
 			for _, shape := range scenario.shapes {
-				d := o.Corpus.Dataset(shape, o.Objects)
-				if scenario.resize != nil {
-					d = scenario.resize(d)
-				}
-				if !slices.Contains(o.Shapes, shape) || scenario.whole && !d.SuitsKubeAPIServer() {
-					continue
-				}
-				contenders := slices.Clone(o.Contenders)
-				for repetition := range o.Repetitions {
-					for _, contender := range contenders {
-						job := Job{
-							Contender: contender, Section: i, Scenario: j, Repetition: repetition, Quick: o.Quick, Profiles: o.Profiles,
-							Dataset: d, APIServer: o.APIServer, scenario: scenario,
-						}
-						if o.addSteps(&job); len(job.Steps) > 0 {
-							jobs = append(jobs, job)
-						}
+				for repetition := range o.repetitions(scenario) {
+					r := o.round(work{i, j, shape}, repetition)
+					switch {
+					case len(r.jobs) == 0:
+					case r.optional:
+						optional = append(optional, r)
+					default:
+						required = append(required, r)
 					}
-					slices.Reverse(contenders)
 				}
 			}
 		}
 	}
-	return jobs
+	return append(required, optional...)
+}
+
+func (o Options) repetitions(s scenario) int {
+	switch {
+	case o.Repetitions > 0:
+		return o.Repetitions
+	case s.repeat == once:
+		return 1
+	default:
+		return 2
+	}
+}
+
+// round has no jobs if the options select nothing of the work.
+func (o Options) round(w work, repetition int) round {
+	scenario := sections[w.section].scenarios[w.scenario]
+	r := round{work: w, optional: repetition > 0 && o.Repetitions == 0 && scenario.repeat == twiceIfTimeAllows}
+	d := o.Corpus.Dataset(w.shape, o.Objects)
+	if scenario.resize != nil {
+		d = scenario.resize(d)
+	}
+	if !slices.Contains(o.Shapes, w.shape) || scenario.whole && !d.SuitsKubeAPIServer() {
+		return r
+	}
+	for _, contender := range o.Contenders {
+		job := Job{
+			Contender: contender, Section: w.section, Scenario: w.scenario, Repetition: repetition, Quick: o.Quick, Profiles: o.Profiles,
+			Dataset: d, APIServer: o.APIServer, scenario: scenario,
+		}
+		if o.addSteps(&job); len(job.Steps) > 0 {
+			r.jobs = append(r.jobs, job)
+		}
+	}
+	if repetition%2 == 1 {
+		slices.Reverse(r.jobs)
+	}
+	return r
 }
 
 func (o Options) addSteps(job *Job) {
 	shape := job.Dataset.Shape
 	var due []int
 	for i, step := range job.scenario.steps {
-		if job.Repetition >= o.repetitions(*job, step) {
+		if step.oursOnly && job.Contender == report.Stock || step.shapes != nil && !slices.Contains(step.shapes, shape) ||
+			step.needsPods && o.Corpus.Kind != dataset.Pod {
 			continue
 		}
 		due = append(due, i)
 		before := len(job.rows)
 		for k, r := range step.rows {
-			if !o.Rows.MatchString(r.id) {
-				continue
+			if o.Rows.MatchString(r.id) {
+				job.rows = append(job.rows, report.Row{
+					ID: r.id, Title: r.title, Unit: r.unit, Shape: string(shape), Section: sections[job.Section].title,
+					Order: place(job.Section, job.Scenario, i, k, slices.Index(dataset.Shapes, shape)),
+				})
 			}
-			row := report.Row{
-				ID: r.id, Title: r.title, Unit: r.unit, Shape: string(shape), Section: sections[job.Section].title,
-				Order: place(job.Section, job.Scenario, i, k, slices.Index(dataset.Shapes, shape)),
-			}
-			if o.Corpus.Source == "" {
-				row.Target, row.Absolute = r.targets[shape], slices.Equal(step.contenders, oursOnly)
-			}
-			job.rows = append(job.rows, row)
 		}
 		switch {
 		case len(job.rows) == before:
@@ -106,31 +150,6 @@ func (o Options) addSteps(job *Job) {
 		default:
 			job.Steps = append(job.Steps, i)
 		}
-	}
-}
-
-// repetitions says how often the job's contender takes a step on the job's dataset.
-func (o Options) repetitions(job Job, s step) int {
-	shape, contender, contenders := job.Dataset.Shape, job.Contender, s.contenders
-	if contenders == nil {
-		contenders = caches
-	}
-	// A shape is secondary in a scenario that is mainly about Pods. Outside the whole-server rows,
-	// custom resources take too long to repeat as often as those.
-	secondary := !slices.Contains(pods, shape) && len(job.scenario.shapes) > 1
-	slow := shape == dataset.Unstructured && !job.scenario.whole
-	isCache := slices.Contains(caches, contender)
-	switch {
-	case !slices.Contains(contenders, contender), s.shapes != nil && !slices.Contains(s.shapes, shape), secondary && !isCache:
-		return 0
-	case s.needsPods && o.Corpus.Kind != dataset.Pod:
-		return 0
-	case !o.Extended && (slices.Contains(s.extended, contender) || slow && !isCache):
-		return 0
-	case slices.Contains(s.costly, contender), slices.Contains(job.scenario.costly, contender), secondary, slow, !isCache:
-		return o.CostlyRepetitions
-	default:
-		return o.Repetitions
 	}
 }
 

@@ -74,21 +74,16 @@ func startChild(ctx context.Context, role, dir string, logs *os.File) (cmd *exec
 	return cmd, link, cmd.Start()
 }
 
-// Etcd is the run's one etcd process.
-type Etcd struct {
-	URL string
-	PID int
-}
-
-func startEtcd(ctx context.Context, logs *os.File) (_ Etcd, stop func(), err error) {
+// startEtcd starts the run's one etcd process, and returns its URL.
+func startEtcd(ctx context.Context, logs *os.File) (_ string, stop func(), err error) {
 	dir, err := os.MkdirTemp("", "crowsnest-bench-")
 	if err != nil {
-		return Etcd{}, nil, err
+		return "", nil, err
 	}
 	cmd, link, err := startChild(ctx, etcdRole, dir, logs)
 	if err != nil {
 		_ = os.RemoveAll(dir)
-		return Etcd{}, nil, err
+		return "", nil, err
 	}
 	stop = func() {
 		_ = link.Close()
@@ -98,9 +93,9 @@ func startEtcd(ctx context.Context, logs *os.File) (_ Etcd, stop func(), err err
 	line, err := bufio.NewReader(link).ReadString('\n')
 	if err != nil {
 		stop()
-		return Etcd{}, nil, err
+		return "", nil, err
 	}
-	return Etcd{URL: strings.TrimSpace(line), PID: cmd.Process.Pid}, stop, nil
+	return strings.TrimSpace(line), stop, nil
 }
 
 func runEtcd(dir string) error {

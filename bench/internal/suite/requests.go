@@ -6,14 +6,12 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
-	"github.com/crowsnest/crowsnest/bench/internal/report"
 )
 
 const (
@@ -22,9 +20,6 @@ const (
 
 	// watchListQuery is what an informer sends when it starts.
 	watchListQuery = "?watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
-
-	// staysWarm is well under the time for which Crowsnest keeps what nobody reads.
-	staysWarm = 15 * time.Second
 )
 
 // nativeFormat is the format in which the shape is stored.
@@ -85,42 +80,4 @@ func (t *trial) read(target, format string, want check.Tally) error {
 		return err
 	}
 	return r.Tally.SameVersions(want)
-}
-
-// A warmth is a kind of request that goes over all objects.
-type warmth struct {
-	watch  bool
-	format string
-}
-
-func (t *trial) touch(kind warmth) { t.warmed[kind] = time.Now() }
-
-// readAll makes n such requests at once.
-func (t *trial) readAll(kind warmth, n int, want check.Tally) error {
-	defer t.touch(kind)
-	return parallel(n, func(int) error {
-		if !kind.watch {
-			return t.read(t.collectionPath(), kind.format, want)
-		}
-		w := &watcher{initial: true}
-		if err := w.run(context.Background(), t, watchListQuery, kind.format); err != nil {
-			return err
-		}
-		return w.tally.SameVersions(want)
-	})
-}
-
-// warmUp makes one such request, unless a cache has just served one. It returns the collection's tally.
-func (t *trial) warmUp(kind warmth) (check.Tally, error) {
-	want, err := t.contents()
-	if err != nil || t.Contender == report.Uncached || time.Since(t.warmed[kind]) < staysWarm {
-		return want, err
-	}
-	return want, t.readAll(kind, 1, want)
-}
-
-// cpuOfReadAll measures readAll.
-func (t *trial) cpuOfReadAll(kind warmth, n int, want check.Tally) (float64, error) {
-	c, err := t.measure("", func() error { return t.readAll(kind, n, want) })
-	return c.cpu, err
 }

@@ -12,6 +12,9 @@ import (
 // SavingsRows matches the rows that are taken of a user's objects, unless others are asked for.
 const SavingsRows = `^(heap-fill|heap-updated|kube-.*)$`
 
+// memoryHint tells users of the answer that needs no kube-apiserver.
+const memoryHint = "This takes a few minutes. For the cache's memory alone, in seconds, run make bench-memory with the same BENCH."
+
 // savings tells users in words what the results mean for their objects.
 func savings(results *report.Results, corpus *dataset.Corpus) string {
 	var b strings.Builder
@@ -24,7 +27,10 @@ func savings(results *report.Results, corpus *dataset.Corpus) string {
 		{"kube-rss", "of kube-apiserver's peak memory while clients list them"},
 		{"kube-lists", "of CPU when 5 clients list them"},
 		{"kube-watchlists", "of CPU when 5 informers start"},
+		{"kube-table", "of CPU for each Table of them, as kubectl get asks for"},
 		{"kube-first", "of CPU for the first list after a start"},
+		{"kube-first-watchlist", "of CPU for the first informer after a start"},
+		{"kube-first-table", "of CPU for the first Table after a start"},
 	} {
 		at := slices.IndexFunc(results.Rows, func(r report.Row) bool { return r.ID == line.id && r.Shape == string(shape) })
 		if at < 0 {

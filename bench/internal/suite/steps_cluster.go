@@ -2,7 +2,6 @@ package suite
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
@@ -10,7 +9,6 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/cluster"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
-	"github.com/crowsnest/crowsnest/cacher"
 )
 
 // clusterTime outlasts history, and has room for some of the collections that the server starts by itself.
@@ -90,43 +88,27 @@ func runningCluster(t *trial) error {
 	return err
 }
 
-func clusterFrames(t *trial) error {
-	var status cacher.Status
-	body, err := t.kube.Get(context.Background(), cacher.StatusPath)
-	if err == nil {
-		err = json.Unmarshal(body, &status)
-	}
-	return errors.Join(err, t.record(float64(status.Memory.Frames)))
-}
-
 func (m footprint) figure() Figure {
 	return Figure{Value: m.heap + m.stacks, Detail: report.Bytes.Format(m.stacks) + " in stacks"}
 }
 
-// clusterCredentials measures the requests that are authenticated or authorized from the server's informers.
-func clusterCredentials(t *trial) error {
+// clusterSecret measures a request that is authorized from the server's informers.
+func clusterSecret(t *trial) error {
 	ctx, n := context.Background(), t.many(4000)
 	c, err := t.seedCluster(ctx)
 	if err != nil {
 		return err
 	}
 	defer c.Close()
-	var perRequest []float64
-	for i, prepare := range []func(context.Context, int) (cluster.Request, error){c.TokenRequest, c.SecretRequest} {
-		request, err := prepare(ctx, n)
-		if err != nil {
-			return err
-		}
-		cost, err := t.measure(fmt.Sprint(i), func() (err error) {
-			for i := 0; err == nil && i < n; i++ {
-				err = request(ctx, i)
-			}
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		perRequest = append(perRequest, cost.cpu/float64(n))
+	get, err := c.SecretRequest(ctx)
+	if err != nil {
+		return err
 	}
-	return t.record(perRequest...)
+	cost, err := t.measure("", func() (err error) {
+		for i := 0; err == nil && i < n; i++ {
+			err = get(ctx)
+		}
+		return err
+	})
+	return errors.Join(err, t.record(cost.cpu/float64(n)))
 }

@@ -1,18 +1,21 @@
 package suite
 
 import (
-	"context"
-	"crypto/tls"
 	"errors"
 	"math/rand/v2"
-	"net/http/httptest"
+	"slices"
 	"time"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
 	"github.com/crowsnest/crowsnest/bench/internal/client"
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
-	"github.com/crowsnest/crowsnest/bench/internal/report"
 )
+
+// A warmth is a kind of request that leaves a server warm for the next of its kind.
+type warmth struct {
+	watch  bool
+	format string
+}
 
 // A reading is a way to get all objects from a kube-apiserver. By default it asks for gzip.
 type reading struct {
@@ -60,7 +63,7 @@ func (t *trial) cpuOfOneRound(r reading, n int) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	defer t.touch(r.warmth)
+	t.warmed[r.warmth] = true
 	c, err := t.measure("", func() error { return t.ask("Read", clients, nil) })
 	return c.cpu, err
 }
@@ -71,19 +74,19 @@ func (t *trial) cpuPerRound(clients Clients) (float64, error) {
 	if t.Profiles != "" {
 		duration = t.profileLength()
 	}
-	return t.cpuPerCall("", duration, func(int) error { return t.ask("Read", clients, nil) })
+	return t.cpuPerCall(duration, func() error { return t.ask("Read", clients, nil) })
 }
 
 // prime makes one such reading, unless the server has already sent all objects in that form.
 func (t *trial) prime(r reading) error {
-	if _, ok := t.warmed[r.warmth]; ok {
+	if t.warmed[r.warmth] {
 		return nil
 	}
 	clients, err := t.clients(r, 1)
 	if err != nil {
 		return err
 	}
-	defer t.touch(r.warmth)
+	t.warmed[r.warmth] = true
 	return t.ask("Read", clients, nil)
 }
 
@@ -100,14 +103,7 @@ func kubeRepeated(r reading, n int) func(*trial) error {
 		if err != nil {
 			return err
 		}
-		if t.Contender == report.Limit {
-			replay, err := t.replay(clients.Requests[0])
-			if err != nil {
-				return err
-			}
-			defer replay.Close()
-			clients.Server.URL = replay.URL
-		} else if err := t.prime(r); err != nil {
+		if err := t.prime(r); err != nil {
 			return err
 		}
 		cpu, err := t.cpuPerRound(clients)
@@ -115,44 +111,18 @@ func kubeRepeated(r reading, n int) func(*trial) error {
 	}
 }
 
-// replay returns a server in this process that does nothing but send the kube-apiserver's response again.
-func (t *trial) replay(request client.Request) (*httptest.Server, error) {
-	certificate, err := tls.X509KeyPair(t.kube.Certificate, t.kube.Key)
-	if err != nil {
-		return nil, err
-	}
-	connection := t.kubeServer().Connect()
-	defer connection.Close()
-	handler, err := connection.Record(context.Background(), request)
-	if err != nil {
-		return nil, err
-	}
-	server := httptest.NewUnstartedServer(handler)
-	server.EnableHTTP2, server.TLS = true, &tls.Config{Certificates: []tls.Certificate{certificate}}
-	server.StartTLS()
-	return server, nil
-}
-
 // kubeChanged leaves the ingestion of the changes out of the measurement.
 func kubeChanged(t *trial) error {
 	if err := t.prime(jsonList); err != nil {
 		return err
 	}
-	changed := rand.New(rand.NewPCG(uint64(t.Repetition), 0)).Perm(t.Dataset.Objects)[:t.Dataset.Objects/100]
+	changed := rand.New(rand.NewPCG(uint64(t.Repetition), 0)).Perm(t.Dataset.Objects)[:max(t.Dataset.Objects/100, 1)]
 	if err := t.ask("Write", Writes{Dataset: t.Dataset, Indexes: changed}, nil); err != nil {
 		return err
 	}
 	if err := t.settle(); err != nil {
 		return err
 	}
-	return kubeFirst(jsonList)(t)
-}
-
-func kubeAfterIdle(t *trial) error {
-	if err := t.prime(jsonList); err != nil {
-		return err
-	}
-	time.Sleep(t.long(45 * time.Second))
 	return kubeFirst(jsonList)(t)
 }
 
@@ -163,10 +133,10 @@ func kubeByNode(t *trial) error {
 		return err
 	}
 	clients := Clients{Count: 1, Server: t.kubeServer()}
-	for node := range min(len(stamps)/dataset.PerNode, 100) {
+	for node, onNode := range slices.Collect(slices.Chunk(stamps[:min(len(stamps), 100*dataset.PerNode)], dataset.PerNode)) {
 		target := t.collectionPath() + "?resourceVersion=0&fieldSelector=spec.nodeName%3D" + dataset.NodeName(node)
 		clients.Requests = append(clients.Requests, client.Request{Target: target, Accept: jsonFormat, Gzip: true})
-		clients.Want = append(clients.Want, check.TallyOf(stamps[node*dataset.PerNode:][:dataset.PerNode]...))
+		clients.Want = append(clients.Want, check.TallyOf(onNode...))
 	}
 	if err := t.prime(jsonList); err != nil {
 		return err
@@ -193,7 +163,7 @@ func kubeGets(t *trial) error {
 		clients.Want = append(clients.Want, check.TallyOf(stamps[i]))
 	}
 	// It takes some seconds to include a fair share of collections.
-	cpu, err := t.cpuPerCall("", 5*time.Second, func(int) error { return t.ask("Read", clients, nil) })
+	cpu, err := t.cpuPerCall(5*time.Second, func() error { return t.ask("Read", clients, nil) })
 	return errors.Join(err, t.record(cpu/float64(len(paths))))
 }
 
@@ -241,14 +211,4 @@ func kubeHeap(t *trial) error {
 func kubePeak(t *trial) error {
 	peak, err := peakRSS(t.kube.PID)
 	return errors.Join(err, t.record(peak))
-}
-
-func kubeAtScale(t *trial) error {
-	cpu, err := t.cpuOfOneRound(jsonList, t.many(20))
-	if err != nil {
-		return err
-	}
-	peak, err1 := peakRSS(t.kube.PID)
-	inUse, err2 := kubeProcess{Server: t.kube}.footprint()
-	return errors.Join(err1, err2, t.record(peak, cpu, inUse.heap))
 }

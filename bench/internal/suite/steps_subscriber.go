@@ -11,17 +11,13 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/dynamic"
-	"k8s.io/client-go/dynamic/dynamicinformer"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
-	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/cacher/subscriber"
@@ -31,7 +27,6 @@ import (
 type controller struct {
 	mu             sync.Mutex // guards the fields below
 	added, updated check.Tally
-	delays         []float64
 }
 
 func (c *controller) OnAdd(obj any, _ bool) {
@@ -41,11 +36,9 @@ func (c *controller) OnAdd(obj any, _ bool) {
 }
 
 func (c *controller) OnUpdate(_, obj any) {
-	now, stamp := time.Now(), stampOf(obj.(metav1.Object))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.updated.Add(stamp)
-	c.delays = append(c.delays, now.Sub(time.Unix(0, stamp.Written)).Seconds())
+	c.updated.Add(stampOf(obj.(metav1.Object)))
 }
 
 func (c *controller) OnDelete(any) {}
@@ -89,6 +82,7 @@ func inProcess(t *trial) error {
 	}
 	heap := liveHeap() - before
 
+	// The handler must also get what follows.
 	stamps, err := t.write(t.paced(200, 100, t.Dataset.Objects))
 	if err != nil {
 		return err
@@ -100,7 +94,7 @@ func inProcess(t *trial) error {
 	if err := errors.Join(added.SameVersions(want), updated.SameOrder(check.TallyOf(stamps...))); err != nil {
 		return err
 	}
-	return t.record(heap, syncing.cpu, report.Percentile(c.delays, 50), report.Percentile(c.delays, 99))
+	return t.record(heap, syncing.cpu)
 }
 
 func until(ctx context.Context, done func() bool) error {
@@ -108,11 +102,15 @@ func until(ctx context.Context, done func() bool) error {
 }
 
 func (t *trial) subscribe(ctx context.Context, c *controller, running *sync.WaitGroup) (cache.InformerSynced, error) {
-	subscribe := subscribeAs[*corev1.Pod]
-	if t.Dataset.Shape == dataset.Unstructured {
-		subscribe = subscribeAs[*unstructured.Unstructured]
+	caches, err := cacher.Of(t.server.Getter)
+	if err != nil {
+		return nil, err
 	}
-	subscription, err := subscribe(ctx, t, c)
+	source, err := subscriber.For[*corev1.Pod](caches, t.server.Store.DefaultQualifiedResource)
+	if err != nil {
+		return nil, err
+	}
+	subscription, err := source.AddEventHandler(ctx, subscriber.Config{}, c)
 	if err != nil {
 		return nil, err
 	}
@@ -120,19 +118,7 @@ func (t *trial) subscribe(ctx context.Context, c *controller, running *sync.Wait
 	return subscription.HasSynced, nil
 }
 
-func subscribeAs[T subscriber.Object](ctx context.Context, t *trial, c *controller) (*subscriber.Subscription, error) {
-	caches, err := cacher.Of(t.server.Getter)
-	if err != nil {
-		return nil, err
-	}
-	source, err := subscriber.For[T](caches, t.server.Store.DefaultQualifiedResource)
-	if err != nil {
-		return nil, err
-	}
-	return source.AddEventHandler(ctx, subscriber.Config{}, c)
-}
-
-// inform connects as a server's loopback client does: TLS, no compression, and protobuf where the type has it.
+// inform connects as a server's loopback client does: TLS, no compression, and protobuf.
 func (t *trial) inform(ctx context.Context, c *controller, running *sync.WaitGroup) (cache.InformerSynced, error) {
 	listener := httptest.NewUnstartedServer(t.server)
 	listener.EnableHTTP2 = true
@@ -144,22 +130,13 @@ func (t *trial) inform(ctx context.Context, c *controller, running *sync.WaitGro
 	})
 	client := listener.Client()
 	client.Transport.(*http.Transport).DisableCompression = true
-	config := &rest.Config{Host: listener.URL, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: t.nativeFormat()}}
+	config := &rest.Config{Host: listener.URL, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: protobufFormat}}
 
-	var informer cache.SharedIndexInformer
-	if t.Dataset.Shape == dataset.Unstructured {
-		objects, err := dynamic.NewForConfigAndClient(config, client)
-		if err != nil {
-			return nil, err
-		}
-		informer = dynamicinformer.NewFilteredDynamicInformer(objects, t.Dataset.Resource(), metav1.NamespaceAll, 0, cache.Indexers{}, nil).Informer()
-	} else {
-		objects, err := kubernetes.NewForConfigAndClient(config, client)
-		if err != nil {
-			return nil, err
-		}
-		informer = coreinformers.NewPodInformer(objects, metav1.NamespaceAll, 0, cache.Indexers{})
+	objects, err := kubernetes.NewForConfigAndClient(config, client)
+	if err != nil {
+		return nil, err
 	}
+	informer := coreinformers.NewPodInformer(objects, metav1.NamespaceAll, 0, cache.Indexers{})
 	registration, err := informer.AddEventHandler(c)
 	if err != nil {
 		return nil, err

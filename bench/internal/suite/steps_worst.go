@@ -17,19 +17,20 @@ type load struct {
 	clients int
 }
 
-// dearLoads are those for which no bytes are kept.
-func (t *trial) dearLoads() []load {
+// uncachedLoads are those for which no bytes are kept.
+func (t *trial) uncachedLoads() []load {
 	exact, indented := jsonList, jsonList.plain()
 	exact.query, indented.query = fmt.Sprint("?resourceVersionMatch=Exact&resourceVersion=", t.beforeStart), "?pretty=true"
 	return []load{{tableList, 4}, {exact, 4}, {indented, 2}, {yamlList, 1}}
 }
 
-// peaksAfter returns the peak RSS after four JSON lists, and then after each dear load.
-func (t *trial) peaksAfter() (peaks []float64, err error) {
-	for i, l := range append([]load{{jsonList, 4}}, t.dearLoads()...) {
+// worstPeaks records the peak RSS after four JSON lists, and then after all the uncached loads.
+func worstPeaks(t *trial) error {
+	var peaks []float64
+	for i, l := range append([]load{{jsonList, 4}}, t.uncachedLoads()...) {
 		clients, err := t.clients(l.reading, l.clients)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		// No collection is forced in between, unless for a profile.
 		read := func() error { return t.ask("Read", clients, nil) }
@@ -40,31 +41,12 @@ func (t *trial) peaksAfter() (peaks []float64, err error) {
 		}
 		peak, peakErr := peakRSS(t.kube.PID)
 		if err := errors.Join(err, peakErr); err != nil {
-			return nil, err
+			return err
 		}
 		peaks = append(peaks, peak)
 	}
-	t.ordinaryPeak, t.worstPeak = peaks[0], peaks[len(peaks)-1]
-	return peaks, nil
-}
-
-func worstPeaks(t *trial) error {
-	peaks, err := t.peaksAfter()
-	if err != nil {
-		return err
-	}
-	return t.record(peaks...)
-}
-
-func worstGrowth(t *trial) error {
-	return errors.Join(t.record(t.worstPeak-t.ordinaryPeak), t.recordQuotient(1, report.Bytes, t.worstPeak, t.ordinaryPeak))
-}
-
-func worstAtScale(t *trial) error {
-	if _, err := t.peaksAfter(); err != nil {
-		return err
-	}
-	return worstGrowth(t)
+	t.ordinaryPeak = peaks[0]
+	return t.record(peaks[0], peaks[len(peaks)-1])
 }
 
 // worstBurst lists when etcd has taken the writes, and the cache has not.
@@ -112,12 +94,12 @@ func worstRestart(t *trial) error {
 		return err
 	}
 	peak, err := peakRSS(t.kube.PID)
-	return errors.Join(err, t.recordQuotient(0, report.Bytes, peak, t.ordinaryPeak))
+	return errors.Join(err, t.recordQuotient(peak, t.ordinaryPeak))
 }
 
 // everyLoad is every kind of read.
 func (t *trial) everyLoad() []load {
-	return append(t.dearLoads(), load{jsonList, 2}, load{jsonList.plain(), 1}, load{jsonList.paged(), 4}, load{tableList.paged(), 1},
+	return append(t.uncachedLoads(), load{jsonList, 2}, load{jsonList.plain(), 1}, load{jsonList.paged(), 4}, load{tableList.paged(), 1},
 		load{metadataList, 1}, load{cborList, 1}, load{jsonWatchList, 2}, load{protobufOrJSONList, 1})
 }
 
@@ -168,5 +150,5 @@ func worstLimited(t *trial) error {
 	if err == nil && peak > limit {
 		err = fmt.Errorf("a container of %s would have been killed at %s", report.Bytes.Format(limit), report.Bytes.Format(peak))
 	}
-	return errors.Join(err, t.recordQuotient(0, report.Bytes, peak, limit))
+	return errors.Join(err, t.recordQuotient(peak, limit))
 }

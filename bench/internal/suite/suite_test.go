@@ -2,10 +2,12 @@ package suite
 
 import (
 	"fmt"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,51 +35,87 @@ func TestRowIDsAreUnique(t *testing.T) {
 	}
 }
 
-func TestPlanAlternatesAndSparesCostlySteps(t *testing.T) {
-	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^(sink-json|fanout)$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 3, CostlyRepetitions: 1}
-	var got []string
-	for _, job := range o.plan() {
-		text := string(job.Contender)
-		for _, r := range job.rows {
-			text += " " + r.ID
+// planned describes each round of a plan for Pods.
+func planned(rows string, repetitions int) (rounds []string) {
+	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile(rows), Shapes: typed, Contenders: report.Contenders, Repetitions: repetitions}
+	for _, r := range o.plan() {
+		text := r.jobs[0].rows[0].ID
+		for _, job := range r.jobs {
+			text += " " + string(job.Contender)
 		}
-		got = append(got, text)
+		if r.optional {
+			text += ", if time allows"
+		}
+		rounds = append(rounds, text)
 	}
-	want := []string{
-		"stock sink-json fanout", "crowsnest sink-json fanout", "limit fanout",
-		"crowsnest sink-json fanout", "stock fanout",
-		"stock fanout", "crowsnest sink-json fanout",
-	}
-	if !slices.Equal(got, want) {
-		t.Errorf("got %q, want %q", got, want)
-	}
+	return rounds
+}
+
+func TestPlanAlternatesAndPutsOptionalRoundsLast(t *testing.T) {
+	expect.Equal(t, "by default", planned("^(cluster-cpu|worst-limited|ready)$", 0), []string{
+		"cluster-cpu stock crowsnest", "worst-limited crowsnest", "ready stock crowsnest", "ready crowsnest stock",
+		"cluster-cpu crowsnest stock, if time allows",
+	})
+	expect.Equal(t, "with a number given", planned("^cluster-cpu$", 3), []string{
+		"cluster-cpu stock crowsnest", "cluster-cpu crowsnest stock", "cluster-cpu stock crowsnest",
+	})
+}
+
+func TestOnlyOptionalRoundsYieldToTheClock(t *testing.T) {
+	expect.Equal(t, "a required round, late", round{}.fits(2*runTime, time.Minute), true)
+	expect.Equal(t, "an optional round that just fits", round{optional: true}.fits(runTime-time.Minute, time.Minute), true)
+	expect.Equal(t, "an optional round that would overrun", round{optional: true}.fits(runTime-time.Minute, 2*time.Minute), false)
 }
 
 func TestPeakRSSBringsTheReadsBeforeIt(t *testing.T) {
-	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^kube-rss$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 1, CostlyRepetitions: 1}
-	jobs := o.plan()
-	for _, job := range jobs {
-		if len(job.rows) != 1 || len(job.Steps) != len(job.scenario.steps) {
-			t.Errorf("%s takes the steps %v for %d rows, want all for one", job.Contender, job.Steps, len(job.rows))
+	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^kube-rss$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 1}
+	rounds := o.plan()
+	if len(rounds) != 1 || len(rounds[0].jobs) != len(report.Contenders) {
+		t.Fatalf("got %+v, want one job for each cache", rounds)
+	}
+	for _, job := range rounds[0].jobs {
+		steps := 1 + slices.IndexFunc(job.scenario.steps, func(s step) bool { return s.rows[0].id == "kube-rss" })
+		expect.Equal(t, "steps", job.Steps, sequence(steps, steps))
+		expect.Equal(t, "rows", len(job.rows), 1)
+	}
+}
+
+func TestAPlainRunCanBePublishedWithoutItsOptionalRounds(t *testing.T) {
+	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile(""), Shapes: dataset.Shapes, Contenders: report.Contenders}
+	results := &report.Results{Setup: report.Setup{Objects: report.PublishedObjects}}
+	for _, r := range slices.DeleteFunc(o.plan(), func(r round) bool { return r.optional }) {
+		for _, job := range r.jobs {
+			for _, row := range job.rows {
+				results.Set(row, job.Contender, report.Series{Values: []float64{1}})
+			}
 		}
 	}
-	if len(jobs) != len(caches) {
-		t.Errorf("got %d jobs, want one for each cache", len(jobs))
-	}
+	text, err := os.ReadFile("../../../docs/performance.md")
+	expect.NoError(t, err)
+	t.Chdir(t.TempDir())
+	expect.NoError(t, os.WriteFile("page.md", text, 0o644))
+	expect.NoError(t, results.Publish("page.md", "rest.md"))
 }
 
 func TestSavingsSayWhatIsGainedAndLost(t *testing.T) {
 	corpus, err := dataset.Builtin()
 	expect.NoError(t, err)
 	results := &report.Results{Setup: report.Setup{Objects: 10_000}}
-	for id, values := range map[string][]float64{"heap-fill": {100e6, 30e6}, "kube-rss": {200e6, 250e6}, "heap-updated": {1e6}} {
+	for id, values := range map[string][]float64{"heap-fill": {100e6, 30e6}, "kube-rss": {200e6, 250e6}, "heap-updated": {1e6}, "kube-table": {3, 2}, "kube-first-table": {3, 5}} {
+		unit := report.Bytes
+		if strings.HasSuffix(id, "table") {
+			unit = report.Seconds
+		}
 		for i, value := range values {
-			results.Set(report.Row{ID: id, Shape: "typed", Unit: report.Bytes}, caches[i], report.Series{Values: []float64{value}})
+			results.Set(report.Row{ID: id, Shape: "typed", Unit: unit}, report.Contenders[i], report.Series{Values: []float64{value}})
 		}
 	}
-	want := "\n- saves 70.0 MB of heap in the cache at rest (30.0 MB instead of 100 MB)\n- costs a further 50.0 MB of kube-apiserver's peak"
-	if got := savings(results, corpus); !strings.Contains(got, want) {
-		t.Errorf("got\n%s\nwant it to hold%s", got, want)
+	got := savings(results, corpus)
+	for _, want := range []string{
+		"\n- saves 70.0 MB of heap in the cache at rest (30.0 MB instead of 100 MB)\n- costs a further 50.0 MB of kube-apiserver's peak",
+		"\n- saves 1.00 s of CPU for each Table", "\n- costs a further 2.00 s of CPU for the first Table",
+	} {
+		expect.Contains(t, "the verdict", got, want)
 	}
 }
 

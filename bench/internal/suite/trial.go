@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/rpc"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -15,7 +14,6 @@ import (
 	"k8s.io/apiserver/pkg/storage/feature"
 
 	"github.com/crowsnest/crowsnest/bench/internal/check"
-	"github.com/crowsnest/crowsnest/bench/internal/dataset"
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/bench/internal/server"
 	"github.com/crowsnest/crowsnest/cacher"
@@ -34,20 +32,20 @@ type trial struct {
 	baseHeap float64
 
 	// A whole-server scenario has kube, and any other has server.
-	kube        *localkube.Server
-	server      *server.Server
-	storedBytes int
-	fill        cost
+	kube   *localkube.Server
+	server *server.Server
+	// fill is what it cost to make server ready.
+	fill cost
 	// beforeStart is a revision that has all objects, and is older than any fill of the kube-apiserver's.
 	beforeStart int64
-	// These are its peak RSS after JSON lists, and after every other kind.
-	ordinaryPeak, worstPeak float64
-	// warmed says when each kind of request last went over all objects.
-	warmed map[warmth]time.Time
+	// ordinaryPeak is its peak RSS after JSON lists.
+	ordinaryPeak float64
+	// warmed has the kinds of request for which it has sent all objects.
+	warmed map[warmth]bool
 }
 
 func runContender() error {
-	t := &trial{subject: self{}, warmed: map[warmth]time.Time{}, driver: rpc.NewClient(pipe{lifeline{}, os.Stdout})}
+	t := &trial{subject: self{}, warmed: map[warmth]bool{}, driver: rpc.NewClient(pipe{lifeline{}, os.Stdout})}
 	if err := t.ask("Job", None(false), &t.Job); err != nil {
 		return err
 	}
@@ -61,18 +59,18 @@ func runContender() error {
 
 func (t *trial) run() error {
 	t.step = t.scenario.steps[t.Steps[0]]
+	if err := t.ask("Load", t.Dataset, nil); err != nil {
+		return err
+	}
 	if t.scenario.whole {
 		return t.runWhole()
 	}
 	t.baseHeap = liveHeap()
-	if err := t.open(t.Dataset); err != nil {
+	if err := t.open(); err != nil {
 		return fmt.Errorf("opening the store: %w", err)
 	}
 	if err := t.takeSteps(); err != nil {
 		return err
-	}
-	if !slices.Contains(caches, t.Contender) {
-		return nil
 	}
 	if err := errors.Join(t.checkComplete(), t.checkContent()); err != nil {
 		return fmt.Errorf("checking content: %w", err)
@@ -90,17 +88,10 @@ func (t *trial) takeSteps() error {
 	return nil
 }
 
-// open replaces the trial's store by one on d, and waits until it is ready.
-func (t *trial) open(d dataset.Dataset) (err error) {
-	if t.server != nil {
-		t.server.Store.Destroy()
-	}
-	t.Dataset, t.server, t.warmed = d, nil, map[warmth]time.Time{}
-	if err := t.ask("Load", d, &t.storedBytes); err != nil {
-		return err
-	}
+// open creates the store, and waits until it is ready.
+func (t *trial) open() (err error) {
 	t.fill, err = t.measure("fill", func() (err error) {
-		t.server, err = server.New(server.Config{Etcd: t.Etcd.URL, Dataset: d, Wrap: t.wrap, Relay: t.Contender == report.Limit})
+		t.server, err = server.New(server.Config{Etcd: t.Etcd, Dataset: t.Dataset, Wrap: t.wrap})
 		for err == nil && t.server.Store.ReadinessCheck() != nil {
 			time.Sleep(2 * time.Millisecond)
 		}
@@ -118,15 +109,10 @@ func (t *trial) wrap(stock generic.RESTOptions) generic.RESTOptionsGetter {
 	switch {
 	case t.Contender == report.Stock:
 		return stock
-	case t.Contender == report.Crowsnest && t.scenario.tightBudget:
-		return cacher.Wrap(stock, cacher.WithMemoryBudget(int64(t.storedBytes/2)))
-	case t.Contender == report.Crowsnest && t.scenario.backend:
+	case t.scenario.backend:
 		return cacher.Wrap(stock, cacher.WithBackend(generic.UndecoratedStorage))
-	case t.Contender == report.Crowsnest:
-		return cacher.Wrap(stock)
 	default:
-		stock.Decorator = generic.UndecoratedStorage
-		return stock
+		return cacher.Wrap(stock)
 	}
 }
 
@@ -145,15 +131,10 @@ func (t *trial) record(values ...float64) error {
 	return nil
 }
 
-// recordQuotient records above ÷ below, both in the given unit, for the step's row number i.
-func (t *trial) recordQuotient(i int, unit report.Unit, above, below float64) error {
-	return t.ask("Record", Figure{Row: t.step.rows[i].id, Value: above / below, Detail: unit.Format(above) + " ÷ " + unit.Format(below)}, nil)
-}
-
-// recordWithEtcd records the CPU of the server and of etcd together, divided by n, for the step's row number i.
-func (t *trial) recordWithEtcd(i int, c cost, n float64) error {
-	detail := "server " + report.Seconds.Format(c.cpu/n) + ", etcd " + report.Seconds.Format(c.etcd/n)
-	return t.ask("Record", Figure{Row: t.step.rows[i].id, Value: (c.cpu + c.etcd) / n, Detail: detail}, nil)
+// recordQuotient records above ÷ below, both in bytes, for the step's only row.
+func (t *trial) recordQuotient(above, below float64) error {
+	detail := report.Bytes.Format(above) + " ÷ " + report.Bytes.Format(below)
+	return t.ask("Record", Figure{Row: t.step.rows[0].id, Value: above / below, Detail: detail}, nil)
 }
 
 // stamps returns the stamp that etcd holds for each object.

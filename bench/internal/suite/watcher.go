@@ -21,10 +21,10 @@ type watcher struct {
 	// initial ends the watch at the bookmark that closes the initial events.
 	initial bool
 	// onStart is called when the watch is established, and onFrame and onEvent inside the
-	// handler's Write, which they may block. Any may be nil.
+	// handler's Write. Any may be nil.
 	onStart func()
 	onFrame func([]byte)
-	onEvent func(check.Stamp)
+	onEvent func()
 
 	tally  check.Tally
 	header http.Header
@@ -57,7 +57,7 @@ func (w *watcher) Write(p []byte) (int, error) {
 	if stamp, _, found := check.Cut(p); found {
 		w.tally.Add(stamp)
 		if w.onEvent != nil {
-			w.onEvent(stamp)
+			w.onEvent()
 		}
 	} else if w.initial && check.EndsInitialEvents(p) {
 		w.synced = true
@@ -86,25 +86,17 @@ type member struct {
 	selector string
 	// matches picks the objects that the watcher must see; nil means all.
 	matches func(index int) bool
-	// onEvent may block, until ctx ends at the latest.
-	onEvent func(ctx context.Context, s check.Stamp)
-	// stuck watchers never read, so nothing is expected of them.
-	stuck bool
 }
 
 // A crowd is a set of live watchers, and the writes that they are to see.
 type crowd struct {
 	members []member
 	writes  Writes
-	// before, unless nil, runs when the watchers have started, just before the writes.
-	before func() error
-	// beside, unless nil, runs while the writes are made and delivered, until ctx ends.
-	beside func(ctx context.Context) error
 }
 
 // deliver starts the crowd's watchers, measures from the first write until each has all its events,
 // and checks that these were the right ones in the right order.
-func (t *trial) deliver(label string, c crowd) (cost, error) {
+func (t *trial) deliver(c crowd) (cost, error) {
 	revision, err := t.revision()
 	if err != nil {
 		return cost{}, err
@@ -116,13 +108,6 @@ func (t *trial) deliver(label string, c crowd) (cost, error) {
 		running.Wait()
 	}
 	defer stop()
-	spawn := func(f func() error) {
-		running.Go(func() {
-			if err := f(); err != nil {
-				fail(err)
-			}
-		})
-	}
 
 	started, complete := newCountdown(len(c.members)), newCountdown(len(c.members))
 	watchers := make([]watcher, len(c.members))
@@ -137,33 +122,24 @@ func (t *trial) deliver(label string, c crowd) (cost, error) {
 			complete.tick()
 		}
 		w.onStart = started.tick
-		w.onEvent = func(s check.Stamp) {
-			if m.stuck {
-				<-ctx.Done()
-			} else if m.onEvent != nil {
-				m.onEvent(ctx, s)
-			}
+		w.onEvent = func() {
 			if w.tally.Count == want {
 				complete.tick()
 			}
 		}
 		query := "?watch=true&allowWatchBookmarks=true&resourceVersion=" + revision + "&labelSelector=" + m.selector
-		spawn(func() error { return w.run(ctx, t, query, jsonFormat) })
+		running.Go(func() {
+			if err := w.run(ctx, t, query, jsonFormat); err != nil {
+				fail(err)
+			}
+		})
 	}
 	if err := started.wait(ctx); err != nil {
 		return cost{}, err
 	}
 
 	var stamps []check.Stamp
-	spent, err := t.measure(label, func() error {
-		if c.beside != nil {
-			spawn(func() error { return c.beside(ctx) })
-		}
-		if c.before != nil {
-			if err := c.before(); err != nil {
-				return err
-			}
-		}
+	spent, err := t.measure("", func() error {
 		c.writes.Dataset = t.Dataset
 		if err := t.ask("Write", c.writes, &stamps); err != nil {
 			return err
@@ -182,12 +158,9 @@ func (t *trial) deliver(label string, c crowd) (cost, error) {
 	return spent, err
 }
 
-func (m member) expects(index int) bool { return !m.stuck && (m.matches == nil || m.matches(index)) }
+func (m member) expects(index int) bool { return m.matches == nil || m.matches(index) }
 
 func (m member) verify(got check.Tally, written []check.Stamp) error {
-	if m.stuck {
-		return nil
-	}
 	var want check.Tally
 	for _, s := range written {
 		if m.expects(s.Index) {

@@ -24,8 +24,8 @@ import (
 
 const (
 	maxObjects = 100_000
-	// otherRows is where -publish puts what the page leaves out.
-	otherRows = "bench/results.md"
+	// fullTables is where -publish puts every row.
+	fullTables = "bench/results.md"
 )
 
 func main() {
@@ -46,14 +46,15 @@ func run(args []string, stdin io.Reader, stdout io.Writer) error {
 	subsetFlag(flags, "shapes", &o.Shapes)
 	subsetFlag(flags, "contenders", &o.Contenders)
 	flags.IntVar(&o.Objects, "objects", report.PublishedObjects, "number of objects")
-	flags.IntVar(&o.Repetitions, "repetitions", 0, "repetitions of each row (default: two of a noisy row, and one of any other or with -quick or -from)")
+	flags.IntVar(&o.Repetitions, "repetitions", 0, "repetitions of each row (default: one; without -quick or -from, a second of the noisy rows as time allows)")
+	flags.BoolVar(&o.Extended, "extended", false, "add the shapes that a plain run leaves out of some rows; -rows, -shapes and -from imply it")
 	flags.BoolVar(&o.Quick, "quick", false, "shrink watchers, writes and durations, to check validity only")
 	flags.StringVar(&o.Out, "out", "bench/out", "`directory` of the results; a run replaces the figures that it takes, and keeps the rest")
 	flags.StringVar(&o.Profiles, "profiles", "", "write a CPU and a heap profile of each measurement to this `directory`")
 	flags.StringVar(&o.APIServer, "apiserver", "bin/crowsnest-apiserver", "`path` of the server that the cluster-, kube- and worst- rows run")
 	from := flags.String("from", "", "measure copies of the objects in this `file`, the output of kubectl get -o json or -o yaml, and say what Crowsnest would save; - is standard input")
 	kind := flags.String("kind", "", "the `kind` to take from that file, if it holds several")
-	publish := flags.String("publish", "", "measure nothing; put the last results' short table into this Markdown `page`, the chart beside it, and the rest into "+otherRows)
+	publish := flags.String("publish", "", "measure nothing; put the last results' short table into this Markdown `page`, the chart beside it, and the full tables into "+fullTables)
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -72,8 +73,11 @@ func run(args []string, stdin io.Reader, stdout io.Writer) error {
 		if err != nil {
 			return err
 		}
-		return results.Publish(*publish, otherRows)
+		return results.Publish(*publish, fullTables)
 	}
+	given := map[string]bool{}
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+	o.Extended = o.Extended || given["rows"] || given["shapes"] || *from != ""
 	if o.Repetitions == 0 && (o.Quick || *from != "") {
 		o.Repetitions = 1
 	}
@@ -82,7 +86,7 @@ func run(args []string, stdin io.Reader, stdout io.Writer) error {
 		return err
 	}
 	if *from != "" {
-		if err := fitToUsersObjects(&o, flags); err != nil {
+		if err := fitToUsersObjects(&o, given); err != nil {
 			return err
 		}
 	}
@@ -108,9 +112,7 @@ func readCorpus(path, kind string, stdin io.Reader) (*dataset.Corpus, error) {
 
 // fitToUsersObjects makes what no flag has set default to one short run of the objects as their
 // cluster stores them, with results of its own.
-func fitToUsersObjects(o *suite.Options, flags *flag.FlagSet) error {
-	given := map[string]bool{}
-	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+func fitToUsersObjects(o *suite.Options, given map[string]bool) error {
 	if !given["rows"] {
 		o.Rows = regexp.MustCompile(suite.SavingsRows)
 	}

@@ -32,19 +32,17 @@ func (r *Results) Markdown() string {
 		lines[row.Section] = append(lines[row.Section], row.cells())
 	}
 	for _, section := range sections {
-		fmt.Fprintf(&b, "\n## %s\n\n%s", section, table(columns, lines[section]))
+		fmt.Fprintf(&b, "\n## %s\n\n%s", section, table([]string{"Work", "Shape", "Stock", "Crowsnest", "Ratio"}, lines[section]))
 	}
 	for _, row := range r.Rows {
 		for _, contender := range Contenders {
 			if reason := row.Series[contender].Void; reason != "" {
-				fmt.Fprintf(&b, "\n- Void: `%s`, %s, %s: %s\n", row.ID, row.Shape, contender, reason)
+				fmt.Fprintf(&b, "\n- A void repetition of `%s`, %s, %s: %q\n", row.ID, row.Shape, contender, reason)
 			}
 		}
 	}
 	return b.String()
 }
-
-var columns = []string{"Work", "Shape", "Stock", "Crowsnest", "Ratio"}
 
 func table(header []string, lines [][]string) string {
 	var b strings.Builder
@@ -54,8 +52,6 @@ func table(header []string, lines [][]string) string {
 	return b.String()
 }
 
-func (r Row) label() string { return fmt.Sprintf("%s (`%s`)", r.Title, r.ID) }
-
 func (r Row) cells() []string {
 	var ratio string
 	if s, ok := r.ratio(); ok {
@@ -64,18 +60,17 @@ func (r Row) cells() []string {
 			ratio += " (" + s.span(1) + ")"
 		}
 	}
-	return []string{r.label(), r.Shape, r.Series[Stock].cell(r.Unit), r.Series[Crowsnest].cell(r.Unit), ratio}
+	return []string{fmt.Sprintf("%s (`%s`)", r.Title, r.ID), r.Shape, r.Series[Stock].cell(r.Unit), r.Series[Crowsnest].cell(r.Unit), ratio}
 }
 
 // span gives the range in multiples of scale.
 func (s spread) span(scale float64) string { return number(s.low/scale) + "–" + number(s.high/scale) }
 
 func (s Series) cell(unit Unit) string {
-	if s.Void != "" {
-		return "void"
-	}
 	figure, ok := s.spread()
-	if !ok {
+	if !ok && s.Void != "" {
+		return "void"
+	} else if !ok {
 		return ""
 	}
 	text := unit.Format(figure.median)

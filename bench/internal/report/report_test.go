@@ -15,7 +15,7 @@ func row(id string, unit Unit, stock, ours []float64) Row {
 
 func TestRatio(t *testing.T) {
 	voided := row("void", Seconds, []float64{9}, nil)
-	voided.Series[Crowsnest] = Series{Values: []float64{1}, Void: "an event was lost"}
+	voided.Series[Crowsnest] = Series{Void: "an event was lost"}
 	for _, tc := range []struct {
 		row   Row
 		ratio spread

@@ -68,10 +68,20 @@ type Series struct {
 	Values []float64 `json:"values,omitempty"`
 	// Detail gives the terms of the last figure, where that is a quotient or has parts.
 	Detail string `json:"detail,omitempty"`
-	// Void, unless empty, is why the figures do not count.
+	// Void, unless empty, is why a repetition failed. Values has nothing of that one.
 	Void string `json:"void,omitempty"`
 	// Taken is the time and source revision of the run.
 	Taken string `json:"taken"`
+}
+
+// Find returns a row, which has no series if the results lack it.
+func (r *Results) Find(id, shape string) Row {
+	for _, row := range r.Rows {
+		if row.ID == id && row.Shape == shape {
+			return row
+		}
+	}
+	return Row{}
 }
 
 // Set replaces one contender's series in a row, and keeps those of the others.

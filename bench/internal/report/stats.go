@@ -6,7 +6,7 @@ type spread struct{ median, low, high float64 }
 
 func (s Series) spread() (spread, bool) {
 	n := len(s.Values)
-	if n == 0 || s.Void != "" {
+	if n == 0 {
 		return spread{}, false
 	}
 	sorted := slices.Sorted(slices.Values(s.Values))

@@ -38,7 +38,7 @@ func (r *Results) SVG() string {
 		if !ok || shapeColors[row.Shape] == "" {
 			continue
 		}
-		if len(groups) == 0 || groups[len(groups)-1][0].ID != row.ID {
+		if len(groups) == 0 || groups[len(groups)-1][0].Title != row.Title {
 			groups = append(groups, nil)
 		}
 		groups[len(groups)-1] = append(groups[len(groups)-1], bar{row, ratio})
@@ -69,7 +69,7 @@ func (r *Results) SVG() string {
 		b.rect(x(tick)-0.5, plotTop-4, 1, y-plotTop+4, color)
 		b.text(x(tick), plotTop-8, 11, "middle", ink, fmt.Sprintf("%g×", tick))
 	}
-	b.text(16, 28, 16, "start", ink, fmt.Sprintf("Stock's cost ÷ Crowsnest's, %d objects", r.Setup.Objects))
+	b.text(16, 28, 16, "start", ink, "Stock's cost ÷ Crowsnest's")
 	b.text(16, 48, 12, "start", ink, "Right of 1× Crowsnest is better; left of it, with the figure in red, stock is. Thin lines span the repetitions.")
 	for i, key := range []struct{ shape, name string }{{"typed", "built-in kind"}, {"unstructured", "custom resource"}} {
 		b.rect(float64(16+i*110), 60, 12, barHeight, shapeColors[key.shape])

@@ -10,8 +10,10 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/managedfields"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/apiserver/pkg/admission"
 	"k8s.io/apiserver/pkg/audit"
 	"k8s.io/apiserver/pkg/endpoints/handlers"
 	"k8s.io/apiserver/pkg/endpoints/metrics"
@@ -32,7 +34,7 @@ type Config struct {
 	Wrap func(generic.RESTOptions) generic.RESTOptionsGetter
 }
 
-// A Server handles get, list and watch requests for one resource.
+// A Server handles get, list, watch and update requests for one resource.
 type Server struct {
 	Store *genericregistry.Store
 	// Getter is what Config.Wrap returned.
@@ -40,8 +42,8 @@ type Server struct {
 	// Codec decodes stored values and responses.
 	Codec runtime.Codec
 
-	requests  request.RequestInfoFactory
-	get, list http.Handler
+	requests          request.RequestInfoFactory
+	get, list, update http.Handler
 }
 
 // New creates the store, which starts to fill its cache. Store.Destroy stops it.
@@ -71,6 +73,11 @@ func New(config Config) (*Server, error) {
 		DeleteStrategy:            strategy{types.typer},
 		TableConvertor:            rest.NewDefaultTableConvertor(resource.GroupResource()),
 	}
+	fieldManager, err := managedfields.NewDefaultCRDFieldManager(managedfields.NewDeducedTypeConverter(),
+		types.convertor, runtime.NewScheme(), types.creator, kind, kind.GroupVersion(), "", nil)
+	if err != nil {
+		return nil, err
+	}
 	if err := store.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter, AttrFunc: types.attrs}); err != nil {
 		return nil, err
 	}
@@ -83,6 +90,7 @@ func New(config Config) (*Server, error) {
 		UnsafeConvertor:  types.convertor,
 		Typer:            types.typer,
 		TableConvertor:   store,
+		FieldManager:     fieldManager,
 		Resource:         resource,
 		Kind:             kind,
 		MetaGroupVersion: metav1.SchemeGroupVersion,
@@ -95,6 +103,7 @@ func New(config Config) (*Server, error) {
 		requests: request.RequestInfoFactory{APIPrefixes: sets.NewString("api", "apis"), GrouplessAPIPrefixes: sets.NewString("api")},
 		get:      handlers.GetResource(store, scope),
 		list:     handlers.ListResource(store, store, scope, false, 30*time.Minute),
+		update:   handlers.UpdateResource(store, scope, admission.NewChainHandler()),
 	}, nil
 }
 
@@ -111,12 +120,14 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		s.get.ServeHTTP(w, req)
 	case "list", "watch":
 		s.list.ServeHTTP(w, req)
+	case "update":
+		s.update.ServeHTTP(w, req)
 	default:
 		http.Error(w, "unsupported verb "+info.Verb, http.StatusMethodNotAllowed)
 	}
 }
 
-// strategy tells the store that its objects have namespaces. Nothing is written through it.
+// strategy accepts every update.
 type strategy struct{ runtime.ObjectTyper }
 
 func (strategy) NamespaceScoped() bool                                                 { return true }

@@ -29,11 +29,7 @@ func (t *trial) checkComplete() error {
 	if err != nil {
 		return err
 	}
-	w := &watcher{initial: true}
-	if err := w.run(context.Background(), t, watchListQuery, t.nativeFormat()); err != nil {
-		return err
-	}
-	return w.tally.SameVersions(want)
+	return t.watchList(t.nativeFormat(), want)
 }
 
 // checkContent looks at what stamps cannot show. After the measurements it lists and watch-lists a

@@ -22,13 +22,13 @@ import (
 )
 
 // Run takes the selected figures, saves them after every contender process, and prints them at the end.
-// It fails if a figure is void.
+// A process that fails voids its own figures only, but makes Run fail once all the others are taken.
 func Run(ctx context.Context, o Options, stdout io.Writer) error {
 	rounds := o.plan()
 	if len(rounds) == 0 {
 		return errors.New("no row matches the given rows, shapes and contenders")
 	}
-	whole := slices.ContainsFunc(rounds, func(r round) bool { return r.jobs[0].scenario.whole })
+	whole := slices.ContainsFunc(rounds, func(r round) bool { return r[0].scenario.whole })
 	if whole && o.Corpus.Source != "" {
 		log.Print(memoryHint)
 	}
@@ -57,15 +57,11 @@ func Run(ctx context.Context, o Options, stdout io.Writer) error {
 
 	start, failures := time.Now(), 0
 	taken := recorder{results: results, stamp: start.UTC().Format(time.RFC3339) + " " + sourceRevision(), series: map[seriesKey]report.Series{}}
-	took := map[work]time.Duration{}
-	for i, r := range rounds {
-		begun := time.Now()
-		if !r.fits(begun.Sub(start), took[r.work]) {
-			log.Printf("[%d/%d] %s, %s: no time to repeat", i+1, len(rounds), r.jobs[0].rows[0].ID, r.work.shape)
-			continue
-		}
-		for _, job := range r.jobs {
-			log.Printf("[%d/%d %s] %s: %s, %s, repetition %d", i+1, len(rounds), time.Since(start).Round(time.Second),
+	todo := schedule{planned: rounds, repeats: o.Repetitions == 0}
+	for r := todo.next(0); r != nil; r = todo.next(time.Since(start)) {
+		begun, failed := time.Now(), round{}
+		for _, job := range r {
+			log.Printf("[%s, then %d planned] %s: %s, %s, repetition %d", time.Since(start).Round(time.Second), len(todo.planned),
 				sections[job.Section].title, job.Dataset.Shape, job.Contender, job.Repetition+1)
 			job.Etcd = etcd
 			figures, err := outside.serve(job, logs)
@@ -73,7 +69,7 @@ func Run(ctx context.Context, o Options, stdout io.Writer) error {
 				return ctx.Err()
 			}
 			if err != nil {
-				failures++
+				failed = append(failed, job)
 				log.Printf("    VOID: %v", err)
 			}
 			taken.add(job, figures, err)
@@ -81,7 +77,8 @@ func Run(ctx context.Context, o Options, stdout io.Writer) error {
 				return err
 			}
 		}
-		took[r.work] = time.Since(begun)
+		failures += len(failed)
+		todo.done(r, failed, time.Since(begun))
 	}
 	log.Printf("Finished in %s", time.Since(start).Round(time.Second))
 	text := results.Markdown()
@@ -90,7 +87,7 @@ func Run(ctx context.Context, o Options, stdout io.Writer) error {
 	}
 	_, err = io.WriteString(stdout, text)
 	if failures > 0 {
-		return fmt.Errorf("%d contender processes were invalid; see %s", failures, logs.Name())
+		return fmt.Errorf("%d of the processes failed, and the figures of the others are saved; see %s", failures, logs.Name())
 	}
 	return err
 }
@@ -107,7 +104,7 @@ type seriesKey struct {
 	contender report.Contender
 }
 
-// add takes a job's figures, or the failure that voids them.
+// add takes a job's figures, or the failure that voids them. Those of other repetitions stand.
 func (r recorder) add(job Job, figures map[string]Figure, failure error) {
 	for _, row := range job.rows {
 		key := seriesKey{row.ID, row.Shape, job.Contender}

@@ -9,7 +9,6 @@ import (
 	"os"
 	"runtime"
 	"sync"
-	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -48,7 +47,12 @@ func newOutside(ctx context.Context, endpoint string, corpus *dataset.Corpus) (*
 }
 
 // serve runs one contender process to its end, and returns a figure for each of the job's rows.
-func (o *Outside) serve(job Job, logs *os.File) (map[string]Figure, error) {
+func (o *Outside) serve(job Job, logs *os.File) (_ map[string]Figure, err error) {
+	defer func() {
+		if err != nil {
+			o.forget(job.Dataset)
+		}
+	}()
 	if err := o.compact(); err != nil {
 		return nil, fmt.Errorf("compacting etcd: %w", err)
 	}
@@ -60,11 +64,7 @@ func (o *Outside) serve(job Job, logs *os.File) (map[string]Figure, error) {
 		return nil, err
 	}
 
-	limit := 30 * time.Minute
-	if job.Quick {
-		limit = 5 * time.Minute
-	}
-	ctx, cancel := context.WithTimeout(o.ctx, limit)
+	ctx, cancel := context.WithTimeout(o.ctx, job.timeout)
 	defer cancel()
 	dir, err := os.MkdirTemp("", "crowsnest-bench-")
 	if err != nil {
@@ -84,7 +84,7 @@ func (o *Outside) serve(job Job, logs *os.File) (map[string]Figure, error) {
 	case o.failure != nil:
 		return nil, o.failure
 	case ctx.Err() != nil:
-		return nil, fmt.Errorf("not finished after %s", limit)
+		return nil, fmt.Errorf("not finished after %s", job.timeout)
 	case err != nil:
 		return nil, fmt.Errorf("the process failed: %w", err)
 	}

@@ -48,6 +48,13 @@ func (o *Outside) load(d dataset.Dataset) (*stored, error) {
 	return s, nil
 }
 
+// forget has the dataset loaded again for the next process, since one that failed may have left it half written.
+func (o *Outside) forget(d dataset.Dataset) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	delete(o.stored, d)
+}
+
 func (o *Outside) generate(s *stored, d dataset.Dataset) error {
 	err := parallel(writers, func(writer int) (err error) {
 		for i := writer; i < d.Objects && err == nil; i += writers {

@@ -18,8 +18,10 @@ type Options struct {
 	Objects    int
 	// APIServer is the path of crowsnest-apiserver.
 	APIServer string
-	// Repetitions, unless zero, replaces each scenario's own number.
+	// Repetitions, if zero, runs everything once and then as much again as a schedule has time for.
 	Repetitions int
+	// Extended adds the shapes that a plain run leaves out of some rows.
+	Extended bool
 	// Quick shrinks the numbers of watchers and writes, and all durations.
 	Quick bool
 	// Out is the directory of the results; Profiles, unless empty, that of the profiles.
@@ -41,88 +43,67 @@ type Job struct {
 	// These do not pass between processes.
 	scenario scenario
 	rows     []report.Row
+	timeout  time.Duration
 }
 
-// work names one scenario on one shape.
-type work struct {
-	section, scenario int
-	shape             dataset.Shape
+// A round is one repetition of a scenario on one shape, by each contender in turn. It is never empty.
+type round []Job
+
+// repeated returns the next repetition. Contenders swap places, so that drift in the machine's speed
+// falls on both alike.
+func (r round) repeated() round {
+	next := slices.Clone(r)
+	slices.Reverse(next)
+	for i := range next {
+		next[i].Repetition++
+	}
+	return next
 }
 
-// A round is one repetition of some work, by each contender in turn.
-type round struct {
-	work work
-	jobs []Job
-	// optional rounds are left out if the run is short of time.
-	optional bool
-}
-
-// runTime keeps make bench within half an hour.
-const runTime = 29 * time.Minute
-
-// fits says whether to run the round, given the time so far and the time that the same work took before.
-func (r round) fits(elapsed, before time.Duration) bool {
-	return !r.optional || elapsed+before <= runTime
-}
-
-// plan lists the rounds in running order, the optional ones last. Contenders swap places from one
-// repetition to the next, so that drift in the machine's speed falls on both alike.
-func (o Options) plan() []round {
-	var required, optional []round
+// plan lists the rounds that must run, in order.
+func (o Options) plan() (rounds []round) {
 	for i, section := range sections {
 		for j, scenario := range section.scenarios {
 			for _, shape := range scenario.shapes {
-				for repetition := range o.repetitions(scenario) {
-					r := o.round(work{i, j, shape}, repetition)
-					switch {
-					case len(r.jobs) == 0:
-					case r.optional:
-						optional = append(optional, r)
-					default:
-						required = append(required, r)
-					}
+				r := o.firstRound(i, j, shape)
+				for n := 0; len(r) > 0 && n < max(o.Repetitions, 1); n++ {
+					rounds, r = append(rounds, r), r.repeated()
 				}
 			}
 		}
 	}
-	return append(required, optional...)
+	return rounds
 }
 
-func (o Options) repetitions(s scenario) int {
-	switch {
-	case o.Repetitions > 0:
-		return o.Repetitions
-	case s.repeat == once:
-		return 1
-	default:
-		return 2
-	}
-}
-
-// round has no jobs if the options select nothing of the work.
-func (o Options) round(w work, repetition int) round {
-	scenario := sections[w.section].scenarios[w.scenario]
-	r := round{work: w, optional: repetition > 0 && o.Repetitions == 0 && scenario.repeat == twiceIfTimeAllows}
-	d := o.Corpus.Dataset(w.shape, o.Objects)
+// firstRound returns nil if the options select nothing of the scenario on that shape.
+func (o Options) firstRound(section, index int, shape dataset.Shape) (r round) {
+	scenario := sections[section].scenarios[index]
+	d := o.Corpus.Dataset(shape, o.Objects)
 	if scenario.resize != nil {
 		d = scenario.resize(d)
 	}
-	if !slices.Contains(o.Shapes, w.shape) || scenario.whole && !d.SuitsKubeAPIServer() {
-		return r
+	if !slices.Contains(o.Shapes, shape) || scenario.whole && !d.SuitsKubeAPIServer() {
+		return nil
 	}
 	for _, contender := range o.Contenders {
 		job := Job{
-			Contender: contender, Section: w.section, Scenario: w.scenario, Repetition: repetition, Quick: o.Quick, Profiles: o.Profiles,
-			Dataset: d, APIServer: o.APIServer, scenario: scenario,
+			Contender: contender, Section: section, Scenario: index, Quick: o.Quick, Profiles: o.Profiles,
+			Dataset: d, APIServer: o.APIServer, scenario: scenario, timeout: o.jobTimeout(),
 		}
 		if o.addSteps(&job); len(job.Steps) > 0 {
-			r.jobs = append(r.jobs, job)
+			r = append(r, job)
 		}
 	}
-	if repetition%2 == 1 {
-		slices.Reverse(r.jobs)
-	}
 	return r
+}
+
+// jobTimeout is about twice what the longest job needs, so that one which hangs leaves time for the others.
+func (o Options) jobTimeout() time.Duration {
+	timeout := 6 * time.Minute * time.Duration(1+(o.Objects-1)/report.PublishedObjects)
+	if o.Profiles != "" || o.Corpus.Source != "" {
+		return 5 * timeout
+	}
+	return timeout
 }
 
 func (o Options) addSteps(job *Job) {
@@ -130,7 +111,7 @@ func (o Options) addSteps(job *Job) {
 	var due []int
 	for i, step := range job.scenario.steps {
 		if step.oursOnly && job.Contender == report.Stock || step.shapes != nil && !slices.Contains(step.shapes, shape) ||
-			step.needsPods && o.Corpus.Kind != dataset.Pod {
+			!o.Extended && slices.Contains(step.extended, shape) || step.needsPods && o.Corpus.Kind != dataset.Pod {
 			continue
 		}
 		due = append(due, i)

@@ -81,3 +81,12 @@ func (t *trial) read(target, format string, want check.Tally) error {
 	}
 	return r.Tally.SameVersions(want)
 }
+
+// watchList fails unless the initial events of the whole collection are what they should be.
+func (t *trial) watchList(format string, want check.Tally) error {
+	w := &watcher{initial: true}
+	if err := w.run(context.Background(), t, watchListQuery, format); err != nil {
+		return err
+	}
+	return w.tally.SameVersions(want)
+}

@@ -2,7 +2,6 @@ package suite
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/crowsnest/crowsnest/bench/internal/dataset"
@@ -32,11 +31,7 @@ func savings(results *report.Results, corpus *dataset.Corpus) string {
 		{"kube-first-watchlist", "of CPU for the first informer after a start"},
 		{"kube-first-table", "of CPU for the first Table after a start"},
 	} {
-		at := slices.IndexFunc(results.Rows, func(r report.Row) bool { return r.ID == line.id && r.Shape == string(shape) })
-		if at < 0 {
-			continue
-		}
-		row := results.Rows[at]
+		row := results.Find(line.id, string(shape))
 		stock, haveStock := row.Series[report.Stock].Median()
 		ours, haveOurs := row.Series[report.Crowsnest].Median()
 		if !haveStock || !haveOurs {

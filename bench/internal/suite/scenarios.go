@@ -11,7 +11,8 @@ type scenario struct {
 	shapes []dataset.Shape
 	// resize, unless nil, changes the dataset.
 	resize func(dataset.Dataset) dataset.Dataset
-	repeat repeat
+	// noisy scenarios are repeated if there is time.
+	noisy bool
 	// whole runs a real kube-apiserver, in place of one store in the contender process.
 	whole bool
 	// limited sets its memory as the guide to sizing does.
@@ -21,23 +22,14 @@ type scenario struct {
 	steps   []step
 }
 
-// repeat says how often a scenario runs, unless Options.Repetitions does.
-type repeat int
-
-const (
-	// once suits figures that vary by much less than the caches differ.
-	once repeat = iota
-	twice
-	// twiceIfTimeAllows suits figures that are noisy and slow to take.
-	twiceIfTimeAllows
-)
-
 // A step does one piece of work, checks it and records a figure for each of its rows.
 type step struct {
 	run  func(*trial) error
 	rows []row
 	// shapes, unless nil, narrows the scenario's.
 	shapes []dataset.Shape
+	// extended lists the shapes that take the step only with Options.Extended.
+	extended []dataset.Shape
 	// oursOnly leaves stock out.
 	oursOnly bool
 	// cumulative steps measure what the steps before them have left, so they bring those with them.
@@ -52,8 +44,9 @@ type row struct {
 }
 
 var (
-	typed = []dataset.Shape{dataset.Typed}
-	pods  = []dataset.Shape{dataset.Typed, dataset.Unstructured}
+	typed  = []dataset.Shape{dataset.Typed}
+	custom = []dataset.Shape{dataset.Unstructured}
+	pods   = []dataset.Shape{dataset.Typed, dataset.Unstructured}
 )
 
 // A section is a table of the report.
@@ -65,28 +58,28 @@ type section struct {
 // sections is the whole benchmark, in the order in which it runs and is reported.
 var sections = []section{
 	{"A running cluster", []scenario{
-		{shapes: typed, resize: inCluster("running", 1), repeat: twiceIfTimeAllows, whole: true, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+		{shapes: typed, resize: inCluster("running", 1), noisy: true, whole: true, steps: []step{{run: runningCluster(clusterTime), needsPods: true, rows: []row{
 			{"cluster-memory", "Running cluster: live heap plus stacks", report.Bytes},
 			{"cluster-rss", "Running cluster: peak RSS", report.Bytes},
 			{"cluster-cpu", "Running cluster: CPU per second", report.Seconds},
 			{"cluster-watch", "Memory of one open watch, with its share of a connection", report.Bytes},
 		}}}},
-		{shapes: typed, resize: inCluster("large", 3), whole: true, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+		{shapes: typed, resize: inCluster("large", 3), whole: true, steps: []step{{run: runningCluster(clusterTime), needsPods: true, rows: []row{
 			{"cluster-large-memory", "Three times the nodes and Pods: live heap plus stacks", report.Bytes},
 			{"cluster-large-rss", "Three times the nodes and Pods: peak RSS", report.Bytes},
 			{"cluster-large-cpu", "Three times the nodes and Pods: CPU per second", report.Seconds},
 		}}}},
-		{shapes: typed, resize: inCluster("small", 0.05), whole: true, steps: []step{{run: runningCluster, needsPods: true, rows: []row{
+		{shapes: typed, resize: inCluster("small", 0.05), whole: true, steps: []step{{run: runningCluster(clusterTime / 2), needsPods: true, rows: []row{
 			{"cluster-small-memory", "A twentieth of the nodes and Pods: live heap plus stacks", report.Bytes},
 			{"cluster-small-rss", "A twentieth of the nodes and Pods: peak RSS", report.Bytes},
 			{"cluster-small-cpu", "A twentieth of the nodes and Pods: CPU per second", report.Seconds},
 		}}}},
-		{shapes: typed, resize: inCluster("secret", 1), repeat: twice, whole: true, steps: []step{{run: clusterSecret, needsPods: true, rows: []row{
+		{shapes: typed, resize: inCluster("secret", 1), noisy: true, whole: true, steps: []step{{run: clusterSecret, needsPods: true, rows: []row{
 			{"cluster-secret", "CPU of a kubelet's get of a Secret", report.Seconds},
 		}}}},
 	}},
 	{"A whole kube-apiserver", []scenario{
-		{shapes: pods, repeat: twiceIfTimeAllows, whole: true, steps: []step{
+		{shapes: pods, noisy: true, whole: true, steps: []step{
 			{run: kubeHeap, rows: []row{{"kube-heap-rest", "Server's live heap before any read", report.Bytes}}},
 			{run: kubeFirst(jsonList), rows: []row{{"kube-first", "CPU of the first list of all", report.Seconds}}},
 			{run: kubeRepeated(jsonList, 5), rows: []row{{"kube-lists", "CPU of 5 concurrent lists", report.Seconds}}},
@@ -120,7 +113,7 @@ var sections = []section{
 				{"worst-restart", "Peak RSS of a restart under 10 paging clients ÷ the peak of the JSON lists", report.Times},
 			}},
 		}},
-		{shapes: pods, resize: half, whole: true, steps: []step{{run: worstBurst, rows: []row{
+		{shapes: pods, resize: half, whole: true, steps: []step{{run: worstBurst, extended: custom, rows: []row{
 			{"worst-burst", "Peak RSS when 4 lists follow a burst of 8 writes to each object", report.Bytes},
 		}}}},
 		{shapes: pods, resize: half, whole: true, limited: true, steps: []step{{run: worstLimited, oursOnly: true, rows: []row{
@@ -128,7 +121,7 @@ var sections = []section{
 		}}}},
 	}},
 	{"The cache alone", []scenario{
-		{shapes: dataset.Shapes, repeat: twice, steps: []step{
+		{shapes: dataset.Shapes, noisy: true, steps: []step{
 			{run: afterFill, rows: []row{
 				{"ready", "Cache alone: time until ready", report.Seconds},
 				{"heap-fill", "Cache alone: live heap after the fill", report.Bytes},
@@ -138,20 +131,24 @@ var sections = []section{
 				{"heap-updated", "Cache alone: live heap after a status update of each object", report.Bytes},
 			}},
 		}},
-		{shapes: pods, repeat: twiceIfTimeAllows, steps: []step{
+		{shapes: dataset.Shapes, noisy: true, steps: []step{
+			{run: firstList, rows: []row{{"list-first", "Cache alone: CPU of the first full list", report.Seconds}}},
 			{run: repeatedList, rows: []row{{"list-repeated", "Cache alone: CPU of a repeated full list", report.Seconds}}},
-			{run: consistentLists, rows: []row{{"consistent-p50", "Cache alone: median latency of a consistent list", report.Seconds}}},
-			{run: fanOut, rows: []row{{"fanout", "Cache alone: CPU per event, 2,000 unfiltered watchers", report.Seconds}}},
-			{run: selective, rows: []row{{"selective", "Cache alone: CPU per write, 10,000 selective watchers", report.Seconds}}},
+			{run: firstWatchList(jsonFormat), rows: []row{{"first-json", "Cache alone: CPU of the first watch-list", report.Seconds}}},
+			{run: firstWatchList(protobufFormat), shapes: typed, rows: []row{{"first-proto", "Cache alone: CPU of the first protobuf watch-list", report.Seconds}}},
+			{run: consistentLists, shapes: pods, extended: custom, rows: []row{{"consistent-p50", "Cache alone: median latency of a consistent list", report.Seconds}}},
+			{run: fanOut, shapes: pods, extended: custom, rows: []row{{"fanout", "Cache alone: CPU per event, 2,000 unfiltered watchers", report.Seconds}}},
+			{run: selective, shapes: pods, extended: custom, rows: []row{{"selective", "Cache alone: CPU per write, 10,000 selective watchers", report.Seconds}}},
+			{run: updates, shapes: pods, rows: []row{{"updates", "Cache alone: time per update, with 8 callers at once", report.Seconds}}},
 		}},
 	}},
 	{"The cache alone, over the stock etcd store as its backend", []scenario{
-		{shapes: typed, repeat: twice, backend: true, steps: []step{
-			{run: afterFill, rows: []row{
+		{shapes: pods, noisy: true, backend: true, steps: []step{
+			{run: afterFill, extended: custom, rows: []row{
 				{"backend-ready", "Over a backend: time until ready", report.Seconds},
 				{"backend-heap", "Over a backend: live heap after the fill", report.Bytes},
 			}},
-			{run: ingest, rows: []row{
+			{run: ingest, extended: custom, rows: []row{
 				{"backend-ingest", "Over a backend: CPU per ingested write", report.Seconds},
 				{"backend-updated", "Over a backend: live heap after a status update of each object", report.Bytes},
 			}},

@@ -12,7 +12,7 @@ import (
 )
 
 // clusterTime outlasts history, and has room for some of the collections that the server starts by itself.
-const clusterTime = 100 * time.Second
+const clusterTime = 80 * time.Second
 
 // inCluster gives the scenario a part of etcd to itself, and scales the number of Pods.
 func inCluster(name string, factor float64) func(dataset.Dataset) dataset.Dataset {
@@ -32,7 +32,8 @@ func (t *trial) seedCluster(ctx context.Context) (*cluster.Cluster, error) {
 	if err == nil {
 		err = seeder.Seed(ctx)
 	}
-	if err == nil {
+	// The restart keeps the seeding out of the peak RSS, which a quick run does not care about.
+	if err == nil && !t.Quick {
 		err = t.relaunch()
 	}
 	if err == nil {
@@ -44,8 +45,12 @@ func (t *trial) seedCluster(ctx context.Context) (*cluster.Cluster, error) {
 	return cluster.New(t.kube, pods)
 }
 
-// runningCluster records memory in use, peak RSS, CPU per second, and the memory of one watch.
-func runningCluster(t *trial) error {
+func runningCluster(duration time.Duration) func(*trial) error {
+	return func(t *trial) error { return t.runCluster(t.long(duration)) }
+}
+
+// runCluster records memory in use, peak RSS, CPU per second, and the memory of one watch.
+func (t *trial) runCluster(duration time.Duration) error {
 	ctx := context.Background()
 	c, err := t.seedCluster(ctx)
 	if err != nil {
@@ -70,7 +75,7 @@ func runningCluster(t *trial) error {
 	}
 	var events int
 	cost, err := t.measure("", func() (err error) {
-		events, err = c.Run(ctx, t.long(clusterTime))
+		events, err = c.Run(ctx, duration)
 		return err
 	})
 	peak, err1 := peakRSS(t.kube.PID)

@@ -11,6 +11,26 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 )
 
+func firstList(t *trial) error {
+	want, err := t.contents()
+	if err != nil {
+		return err
+	}
+	c, err := t.measure("", func() error { return t.read(t.collectionPath(), jsonFormat, want) })
+	return errors.Join(err, t.record(c.cpu))
+}
+
+func firstWatchList(format string) func(*trial) error {
+	return func(t *trial) error {
+		want, err := t.contents()
+		if err != nil {
+			return err
+		}
+		c, err := t.measure("", func() error { return t.watchList(format, want) })
+		return errors.Join(err, t.record(c.cpu))
+	}
+}
+
 func repeatedList(t *trial) error {
 	want, err := t.contents()
 	if err != nil {

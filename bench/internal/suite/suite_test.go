@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -35,56 +36,95 @@ func TestRowIDsAreUnique(t *testing.T) {
 	}
 }
 
-// planned describes each round of a plan for Pods.
-func planned(rows string, repetitions int) (rounds []string) {
-	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile(rows), Shapes: typed, Contenders: report.Contenders, Repetitions: repetitions}
-	for _, r := range o.plan() {
-		text := r.jobs[0].rows[0].ID
-		for _, job := range r.jobs {
-			text += " " + string(job.Contender)
-		}
-		if r.optional {
-			text += ", if time allows"
-		}
-		rounds = append(rounds, text)
+func optionsFor(rows string) Options {
+	return Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile(rows), Shapes: typed, Contenders: report.Contenders}
+}
+
+func describe(r round) string {
+	text := fmt.Sprint(r[0].rows[0].ID, " ", r[0].Repetition+1)
+	for _, job := range r {
+		text += " " + string(job.Contender)
 	}
-	return rounds
+	return text
 }
 
-func TestPlanAlternatesAndPutsOptionalRoundsLast(t *testing.T) {
-	expect.Equal(t, "by default", planned("^(cluster-cpu|worst-limited|ready)$", 0), []string{
-		"cluster-cpu stock crowsnest", "worst-limited crowsnest", "ready stock crowsnest", "ready crowsnest stock",
-		"cluster-cpu crowsnest stock, if time allows",
-	})
-	expect.Equal(t, "with a number given", planned("^cluster-cpu$", 3), []string{
-		"cluster-cpu stock crowsnest", "cluster-cpu crowsnest stock", "cluster-cpu stock crowsnest",
-	})
+func TestSchedule(t *testing.T) {
+	planned := []string{"cluster-cpu 1 stock crowsnest", "worst-limited 1 crowsnest", "ready 1 stock crowsnest"}
+	for name, tc := range map[string]struct {
+		// cluster is how long that round takes. The others take a minute.
+		cluster time.Duration
+		// failing is the row in which Crowsnest always fails.
+		failing string
+		extras  []string
+	}{
+		"noisy rounds repeat, the shortest first": {2 * time.Minute, "", []string{"ready 2 crowsnest stock", "cluster-cpu 2 crowsnest stock"}},
+		"only what fits repeats":                  {runTime - 3*time.Minute, "", []string{"ready 2 crowsnest stock"}},
+		"planned rounds run however late":         {2 * runTime, "", nil},
+		"a failed job gets one more try, first":   {2 * time.Minute, "cluster-cpu", []string{"cluster-cpu 1 crowsnest", "ready 2 crowsnest stock"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := schedule{planned: optionsFor("^(cluster-cpu|worst-limited|ready)$").plan(), repeats: true}
+			var got []string
+			var elapsed time.Duration
+			for r := s.next(elapsed); r != nil && len(got) < 10; r = s.next(elapsed) {
+				id, took := r[0].rows[0].ID, time.Minute
+				if id == "cluster-cpu" {
+					took = tc.cluster
+				}
+				failed := slices.DeleteFunc(slices.Clone(r), func(job Job) bool { return id != tc.failing || job.Contender == report.Stock })
+				s.done(r, failed, took)
+				got, elapsed = append(got, describe(r)), elapsed+took
+			}
+			expect.Equal(t, "the rounds", got, slices.Concat(planned, tc.extras))
+		})
+	}
 }
 
-func TestOnlyOptionalRoundsYieldToTheClock(t *testing.T) {
-	expect.Equal(t, "a required round, late", round{}.fits(2*runTime, time.Minute), true)
-	expect.Equal(t, "an optional round that just fits", round{optional: true}.fits(runTime-time.Minute, time.Minute), true)
-	expect.Equal(t, "an optional round that would overrun", round{optional: true}.fits(runTime-time.Minute, 2*time.Minute), false)
+func TestContendersSwapPlaces(t *testing.T) {
+	o := optionsFor("^cluster-cpu$")
+	o.Repetitions = 3
+	var got []string
+	for _, r := range o.plan() {
+		got = append(got, describe(r))
+	}
+	expect.Equal(t, "the rounds", got, []string{"cluster-cpu 1 stock crowsnest", "cluster-cpu 2 crowsnest stock", "cluster-cpu 3 stock crowsnest"})
+}
+
+func TestExtendedAddsShapes(t *testing.T) {
+	o := optionsFor("^fanout$")
+	o.Shapes = dataset.Shapes
+	expect.Equal(t, "plain rounds", len(o.plan()), 1)
+	o.Extended = true
+	expect.Equal(t, "extended rounds", len(o.plan()), 2)
+}
+
+func TestAFailedRepetitionLeavesTheOthers(t *testing.T) {
+	taken := recorder{results: &report.Results{}, series: map[seriesKey]report.Series{}}
+	job := optionsFor("^ready$").plan()[0][0]
+	taken.add(job, map[string]Figure{"ready": {Value: 3}}, nil)
+	taken.add(job, nil, errors.New("an event was lost"))
+	text := taken.results.Markdown()
+	expect.Contains(t, "the table", text, "(`ready`) | typed | 3.00 s |")
+	expect.Contains(t, "the notes", text, "A void repetition of `ready`, typed, stock: \"an event was lost\"")
 }
 
 func TestPeakRSSBringsTheReadsBeforeIt(t *testing.T) {
-	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile("^kube-rss$"), Shapes: typed, Contenders: report.Contenders, Repetitions: 1}
-	rounds := o.plan()
-	if len(rounds) != 1 || len(rounds[0].jobs) != len(report.Contenders) {
+	rounds := optionsFor("^kube-rss$").plan()
+	if len(rounds) != 1 || len(rounds[0]) != len(report.Contenders) {
 		t.Fatalf("got %+v, want one job for each cache", rounds)
 	}
-	for _, job := range rounds[0].jobs {
+	for _, job := range rounds[0] {
 		steps := 1 + slices.IndexFunc(job.scenario.steps, func(s step) bool { return s.rows[0].id == "kube-rss" })
 		expect.Equal(t, "steps", job.Steps, sequence(steps, steps))
 		expect.Equal(t, "rows", len(job.rows), 1)
 	}
 }
 
-func TestAPlainRunCanBePublishedWithoutItsOptionalRounds(t *testing.T) {
+func TestAPlainRunCanBePublishedWithoutRepetitions(t *testing.T) {
 	o := Options{Corpus: &dataset.Corpus{Kind: dataset.Pod}, Rows: regexp.MustCompile(""), Shapes: dataset.Shapes, Contenders: report.Contenders}
 	results := &report.Results{Setup: report.Setup{Objects: report.PublishedObjects}}
-	for _, r := range slices.DeleteFunc(o.plan(), func(r round) bool { return r.optional }) {
-		for _, job := range r.jobs {
+	for _, r := range o.plan() {
+		for _, job := range r {
 			for _, row := range job.rows {
 				results.Set(row, job.Contender, report.Series{Values: []float64{1}})
 			}

@@ -51,3 +51,12 @@ func TestALongRunFirstPointsToTheQuickAnswer(t *testing.T) {
 		t.Errorf("got the error %v, want one about the missing server", err)
 	}
 }
+
+func TestAFailedProcessDoesNotLoseTheOthers(t *testing.T) {
+	stdout, logged, err := runLogged(t, "-rows", "^(kube-first|heap-fill)$", "-objects", "20", "-apiserver", "false", "-extended")
+	if err == nil || !strings.Contains(err.Error(), "2 of the processes failed") {
+		t.Errorf("got the error %v, want one that counts the failures\n%s", err, logged)
+	}
+	expect.Contains(t, "the output", stdout, "(`kube-first`) | typed | void | void |")
+	expect.Contains(t, "the output", stdout, "of heap in the cache at rest")
+}

@@ -9,17 +9,25 @@ import (
 	"testing"
 
 	"github.com/crowsnest/crowsnest/integration/testenv/program"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // TestKubeRun pastes into a shell what "make kube-run" prints, presses Ctrl-C with the watch open,
-// and finds its Pod again after another start.
+// and finds its Pod again after another start. It starts the program from another folder, by a link.
 func TestKubeRun(t *testing.T) {
 	t.Parallel()
 	dir := filepath.Join(t.TempDir(), "it's quoted")
+	built, err := filepath.Abs("../../bin/kube-run")
+	expect.NoError(t, err)
+	link := filepath.Join(t.TempDir(), "kube-run")
+	expect.NoError(t, os.Symlink(built, link))
 	start := func() *program.Process {
 		starting.Lock()
 		defer starting.Unlock()
-		p := program.Spawn(t, exec.Command("../../bin/kube-run", "--binary="+binary, "--secure-port=0", "--data-dir="+dir, "--", "--crowsnest-memory-budget=48Mi"))
+		cmd := exec.Command(link, "--secure-port=0", "--data-dir="+dir, "--", "--crowsnest-memory-budget=48Mi")
+		// This is all that a shell tells a program which it found on PATH.
+		cmd.Args[0], cmd.Dir = "kube-run", t.TempDir()
+		p := program.Spawn(t, cmd)
 		p.Expect(t, `^Serving on https://127\.0\.0\.1:`)
 		return p
 	}

@@ -39,7 +39,7 @@ func main() {
 			return nil
 		},
 	}
-	command.Flags().StringVar(&o.binary, "binary", "bin/crowsnest-apiserver", "The server to run.")
+	command.Flags().StringVar(&o.binary, "binary", "", "The server to run. The default is "+serverName+" beside this program, in ./bin or on PATH.")
 	command.Flags().StringVar(&o.dataDir, "data-dir", ".run/kube", "Where to keep the kubeconfig, the certificate, the server's log and the data of etcd.")
 	command.Flags().IntVar(&o.port, "secure-port", 6443, "The port to serve on. 0 picks a free one.")
 	if command.Execute() != nil {

@@ -17,6 +17,11 @@ import (
 func run(ctx context.Context, o options, serverFlags []string, out io.Writer) (err error) {
 	release := func(held io.Closer) { err = errors.Join(err, held.Close()) }
 
+	self, _ := os.Executable() // without it there are other places to look
+	binary, err := findServer(o.binary, self)
+	if err != nil {
+		return err
+	}
 	dir, err := standalone.OpenDir(o.dataDir)
 	if err != nil {
 		return err
@@ -45,9 +50,9 @@ func run(ctx context.Context, o options, serverFlags []string, out io.Writer) (e
 	}
 	defer release(etcd)
 
-	_, _ = fmt.Fprintf(out, "Starting %s, which logs to %s.\n", o.binary, log.Name())
+	_, _ = fmt.Fprintf(out, "Starting %s, which logs to %s.\n", binary, log.Name())
 	server, err := localkube.Start(ctx, localkube.Config{
-		Binary: o.binary, Etcd: etcd.Endpoint, Crowsnest: true, Identity: identity, Log: log,
+		Binary: binary, Etcd: etcd.Endpoint, Crowsnest: true, Identity: identity, Log: log,
 		Dir: filepath.Join(o.dataDir, "credentials"),
 		Flags: append([]string{
 			// No controller manager is there to create the accounts that this plugin demands of Pods.

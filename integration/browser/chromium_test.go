@@ -165,6 +165,15 @@ func (b *tab) await(t *testing.T, expression, want string) {
 	})
 }
 
+// run executes a script once, and waits for it if it ends in a promise.
+func (b *tab) run(t *testing.T, script string) {
+	t.Helper()
+	result := must[struct{ ExceptionDetails json.RawMessage }](t, b, "Runtime.evaluate", params{"expression": script, "awaitPromise": true})
+	if result.ExceptionDetails != nil {
+		t.Fatalf("%s: %s", script, result.ExceptionDetails)
+	}
+}
+
 func (b *tab) expectNoProblems(t *testing.T) {
 	t.Helper()
 	if len(b.problems) > 0 {

@@ -4,6 +4,7 @@ package browser
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -24,6 +25,14 @@ const (
 		const e = document.querySelector(selector), box = e.getBoundingClientRect();
 		return e.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
 	})`
+	// brokenNumbers are the runs of digits in columns of numbers that lie on more than one line.
+	brokenNumbers = `[...document.querySelectorAll("td.number")].flatMap(({firstChild: text}) =>
+		[...text.data.matchAll(/[\d.]+/g)].filter(({0: digits, index}) => {
+			const range = new Range();
+			range.setStart(text, index);
+			range.setEnd(text, index + digits.length);
+			return range.getClientRects().length > 1;
+		}))`
 	ownHeading = `getComputedStyle(document.querySelector("#ships td:nth-child(4)"), "::before").content`
 )
 
@@ -67,5 +76,38 @@ func TestLongValuesAreReadableAtEveryWidth(t *testing.T) {
 	b.await(t, connection, "Reconnecting")
 	b.await(t, inView+`("#connection")`, "true")
 	b.await(t, cutOff, "")
+	b.expectNoProblems(t)
+}
+
+func TestNumbersStayWholeAtEveryWidth(t *testing.T) {
+	s := start(t, testenv.StartEtcd(t).Transport(), t.TempDir(), testenv.ReserveAddress(t))
+	s.apply(t, v1alpha1.Ships, "ark", fmt.Sprintf(`"spec":{"harbor":"atlantis","crew":%d}`, math.MaxInt32))
+	s.apply(t, v1alpha1.Ships, "liner", `"spec":{"crew":12345}`)
+	b := openTab(t, s.ClientConfig().CAFile)
+	// The other numbers grow on their way to the page, since no test can write that much.
+	b.do(t, "Page.enable", params{})
+	b.do(t, "Page.addScriptToEvaluateOnNewDocument", params{"source": `{
+		const large = {
+			resourceVersion: "9223372036854775807", revision: Number.MAX_SAFE_INTEGER, objects: 12345678, unreadable: 12345,
+			watchers: 2000000, laggingWatchers: 1000000, historyEvents: 102400, rebuilds: 12345,
+		};
+		const parse = JSON.parse;
+		JSON.parse = text => parse(text, (key, value) => large[key] ?? value);
+		Response.prototype.json = async function() { return JSON.parse(await this.text()) };
+	}`})
+	b.do(t, "Page.navigate", params{"url": s.link()})
+	b.await(t, panels, "Synced,Synced,Current")
+	b.await(t, rows("ships", "3,4,7")+`.includes("2147483647 NoSuchHarbor 9223372036854775807")`, "true")
+	b.await(t, rows("cache", "3,8")+`.includes("2000000 (1000000 lagging) 9007199254740991")`, "true")
+
+	for _, width := range []int{420, 800, 1121, 1280, 1920} {
+		t.Log("width", width)
+		b.resize(t, width, 1200)
+		if dir := os.Getenv("CROWSNEST_LAYOUTS"); dir != "" {
+			b.screenshot(t, filepath.Join(dir, fmt.Sprintf("%d-numbers.png", width)))
+		}
+		b.await(t, brokenNumbers, "")
+		b.await(t, cutOff, "")
+	}
 	b.expectNoProblems(t)
 }

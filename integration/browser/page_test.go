@@ -29,6 +29,8 @@ import (
 const (
 	connection = `document.querySelector("#connection").textContent`
 	panels     = `[...document.querySelectorAll(".title .badge")].map(b => b.textContent)`
+	// snapshotEvents are those since recordEvents that begin or end a snapshot.
+	snapshotEvents = `events.filter(type => type === "RESET" || type === "SYNCED").sort()`
 )
 
 // rows is an expression for the text of some columns of a table.
@@ -90,10 +92,8 @@ func TestLivePage(t *testing.T) {
 		b.await(t, `document.querySelectorAll("main img, main b").length + document.title`, "0Fleet · Crowsnest")
 	})
 
-	// A snapshot replaces every row, so a mark on an unchanged one tells a resumption from a reset.
-	const albatross = `document.querySelector('[data-key="default/albatross"]')`
 	restart := func(meanwhile func()) {
-		b.await(t, albatross+`.marked = true`, "true")
+		b.recordEvents(t)
 		s.stop()
 		b.await(t, connection, "Reconnecting")
 		meanwhile()
@@ -111,7 +111,7 @@ func TestLivePage(t *testing.T) {
 		s.apply(t, v1alpha1.Ships, "tern", `"metadata":{"annotations":{"note":"back"}}`)
 		b.await(t, `document.querySelector('[data-key="default/tern"]').cells[6].textContent`, "note=back")
 		b.await(t, panels, "Synced,Synced,Current")
-		b.await(t, albatross+".marked", "true")
+		b.await(t, snapshotEvents, "")
 	})
 	step("a restart after changes resets", func() {
 		restart(func() {
@@ -122,7 +122,7 @@ func TestLivePage(t *testing.T) {
 		})
 		b.await(t, ships, "albatross 12 InHarbor, gannet 7 InHarbor, skua 9 AtSea, tern 5 AtSea")
 		b.await(t, harbors, "bergen Open, cork Open, lisbon Closed")
-		b.await(t, albatross+".marked", "undefined")
+		b.await(t, snapshotEvents, "RESET,RESET,SYNCED,SYNCED")
 		b.await(t, panels, "Synced,Synced,Current")
 	})
 
@@ -131,6 +131,20 @@ func TestLivePage(t *testing.T) {
 	if lines := testenv.Logged(key); len(lines) > 0 {
 		t.Errorf("the key is in the log: %q", lines)
 	}
+}
+
+// recordEvents notes the type of each event on the streams that the page opens from now on.
+func (b *tab) recordEvents(t *testing.T) {
+	t.Helper()
+	b.run(t, `{
+		const events = window.events = [];
+		window.EventSource = class extends EventSource {
+			constructor(url) {
+				super(url);
+				this.addEventListener("message", message => events.push(JSON.parse(message.data).type));
+			}
+		};
+	}`)
 }
 
 type replica struct {

@@ -4,6 +4,8 @@ package browser
 
 import (
 	"context"
+	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -11,6 +13,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -67,6 +70,58 @@ func TestOldTabStartsAfreshOnNewData(t *testing.T) {
 	}
 }
 
+// The stream stays open without the cookie, so only the status view tells.
+func TestLosingTheCookieSignsOut(t *testing.T) {
+	s := start(t, testenv.StartEtcd(t).Transport(), t.TempDir(), testenv.ReserveAddress(t))
+	b := openTab(t, s.ClientConfig().CAFile)
+	b.do(t, "Page.navigate", params{"url": s.link()})
+	b.await(t, panels, "Synced,Synced,Current")
+	b.run(t, `window.said = new Set(); new MutationObserver(() => said.add(`+connection+`)).observe(document.querySelector("#connection"), {childList: true})`)
+
+	b.do(t, "Network.clearBrowserCookies", params{})
+	b.await(t, connection, "Signed out")
+	b.await(t, "[...said]", "Signed out")
+	b.await(t, notice+`.includes("not signed in")`, "true")
+	b.await(t, panels, "Waiting,Waiting,Waiting")
+	b.await(t, `document.querySelectorAll("tbody tr").length`, "0")
+
+	t.Log("another tab signs in")
+	another := b.newTab(t)
+	another.do(t, "Page.navigate", params{"url": s.link()})
+	another.await(t, connection, "Live")
+	b.do(t, "Page.bringToFront", params{})
+	b.await(t, connection, "Live")
+	b.await(t, ships, "albatross 12 InHarbor, petrel 4 InHarbor, tern 3 AtSea")
+	b.expectNoProblems(t)
+}
+
+func TestCacheSectionAgreesWithItsRows(t *testing.T) {
+	s := start(t, testenv.StartEtcd(t).Transport(), t.TempDir(), testenv.ReserveAddress(t))
+	b := openTab(t, s.ClientConfig().CAFile)
+	page, _, _ := strings.Cut(s.link(), "#")
+	// A page that is signed out asks for no status of its own.
+	b.do(t, "Page.navigate", params{"url": page})
+	b.await(t, connection, "Signed out")
+	for state, want := range map[cacher.State]string{
+		cacher.StateReady: "badge good Current", cacher.StateUncached: "badge good Current",
+		cacher.StateFilling: "badge wait Behind", cacher.StateRebuilding: "badge wait Behind",
+		cacher.StateResuming: "badge wait Behind", cacher.StateLagging: "badge wait Behind",
+	} {
+		status, err := json.Marshal(cacher.Status{
+			Memory:    cacher.MemoryStatus{Budget: 4096, Entries: 1 << 20, Decoded: 1 << 20, History: 1024, Shared: 1024},
+			Resources: []cacher.ResourceStatus{{Resource: "harbors", State: cacher.StateReady}, {Resource: "ships", State: state}},
+		})
+		expect.NoError(t, err)
+		b.run(t, `import("./status.js").then(({showStatus}) => {
+			showStatus(`+string(status)+`);
+			const badge = document.querySelector("#cache .title .badge");
+			window.shown = [`+rows("cache", "0,1")+`, badge.className + " " + badge.textContent, `+summaries+`[2]].join("; ");
+		})`)
+		b.await(t, "shown", fmt.Sprintf("harbors Ready, ships %s; %s; 2.0 KiB of a 4.0 KiB budget", state, want))
+	}
+	b.expectNoProblems(t)
+}
+
 func TestPageSaysWhatItKnows(t *testing.T) {
 	proxy := testenv.StartProxy(t, testenv.StartEtcd(t).Members[0])
 	s := start(t, proxy.Transport(), t.TempDir(), testenv.ReserveAddress(t))
@@ -108,10 +163,12 @@ func TestPageSaysWhatItKnows(t *testing.T) {
 		return ctx.Err()
 	})
 	b.await(t, connection, "Behind etcd")
-	b.await(t, panels, "Stale,Stale,Current")
+	b.await(t, panels, "Stale,Stale,Behind")
+	b.await(t, cacheStates+`.includes("badge wait Lagging")`, "true")
 	thaw()
 	b.await(t, connection, "Live")
 	b.await(t, cacheStates, "badge good Ready,badge good Ready")
+	b.await(t, panels, "Synced,Synced,Current")
 
 	t.Log("the server is stopped")
 	s.stop()

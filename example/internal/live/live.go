@@ -34,6 +34,7 @@ var files = map[string]file{
 	pagePath + "main.js":    {"main.js", "text/javascript; charset=utf-8"},
 	pagePath + "session.js": {"session.js", "text/javascript; charset=utf-8"},
 	pagePath + "table.js":   {"table.js", "text/javascript; charset=utf-8"},
+	pagePath + "patch.js":   {"patch.js", "text/javascript; charset=utf-8"},
 	pagePath + "status.js":  {"status.js", "text/javascript; charset=utf-8"},
 	pagePath + "style.css":  {"style.css", "text/css; charset=utf-8"},
 	pagePath + "icon.svg":   {"icon.svg", "image/svg+xml"},

@@ -1,6 +1,6 @@
-import { ResourceTable, badge, element, setBadge, setNotice } from "./table.js";
+import { ResourceTable, badge, element, keyed, setBadge, setNotice } from "./table.js";
 import { checkSession } from "./session.js";
-import { clearStatus, refreshStatus } from "./status.js";
+import { clearStatus, fetchStatus, isBehind, showStatus } from "./status.js";
 
 const api = "/apis/fleet.example.com/v1alpha1";
 
@@ -9,7 +9,7 @@ const lastApplied = "kubectl.kubernetes.io/last-applied-configuration";
 const pairs = (map = {}) =>
   Object.entries(map)
     .filter(([key]) => key !== lastApplied)
-    .map(([key, value]) => element("span", "pair", `${key}=${value}`));
+    .map(([key, value]) => keyed(key, element("span", "pair", `${key}=${value}`)));
 
 function docked({ status }) {
   const condition = status?.conditions?.find((c) => c.type === "Docked");
@@ -52,19 +52,19 @@ const resources = {
 
 const tables = Object.values(resources);
 
-// session is the last answer of checkSession, stream is "new", "open" or "broken", and caches is
-// the last answer of refreshStatus.
-const state = { session: {}, stream: "new", caches: undefined };
+// session is the last answer of checkSession, stream is "new", "open" or "broken", and status is
+// the last one from fetchStatus.
+const state = { session: {}, stream: "new", status: undefined };
 
 // describe returns the header's tone and words, and a notice if they need one.
-function describe({ session, stream, caches }) {
+function describe({ session, stream, status }) {
   const openLink = "Open the link that the server printed when it last started.";
   if (session.signedOut && session.keyRefused) return ["bad", "Key refused", `The server refused the key in this link. ${openLink}`];
   if (session.signedOut) return ["bad", "Signed out", `This browser is not signed in. ${openLink}`];
   if (stream === "broken") return ["wait", "Reconnecting"];
-  if (stream === "new" || caches === undefined) return ["wait", "Connecting"];
-  if (caches === null) return ["wait", "No answer"];
-  if (caches.some((cache) => !["Ready", "Uncached"].includes(cache.state))) return ["wait", "Behind etcd"];
+  if (stream === "new" || status === undefined) return ["wait", "Connecting"];
+  if (status === null) return ["wait", "No answer"];
+  if (isBehind(status)) return ["wait", "Behind etcd"];
   return ["good", "Live"];
 }
 
@@ -77,15 +77,38 @@ function update(changes) {
 
 // position is where the stream resumes. It means something only to the server that it came from.
 let position = {};
+let closeStream = () => {};
+
+// startAfresh forgets all that came from the server before, and what is still on its way.
+function startAfresh(server) {
+  position = { server };
+  closeStream();
+  tables.forEach((table) => table.clear());
+  clearStatus();
+}
+
+async function refreshStatus() {
+  const askedAt = position;
+  const { status, signedOut } = await fetchStatus();
+  if (position !== askedAt) return;
+  if (signedOut) {
+    // An open stream outlives the cookie that opened it.
+    update({ session: { signedOut } });
+    startAfresh();
+  } else {
+    showStatus(status);
+    update({ status });
+  }
+}
 
 // readStream returns when the stream breaks.
 function readStream() {
   const query = new URLSearchParams(Object.keys(resources).map((path) => ["resource", path]));
   if (position.lastEventId) query.set("lastEventId", position.lastEventId);
   const source = new EventSource(`/crowsnest/stream?${query}`);
-  source.onopen = async () => {
-    update({ stream: "open", caches: undefined });
-    update({ caches: await refreshStatus() });
+  source.onopen = () => {
+    update({ stream: "open", status: undefined });
+    refreshStatus();
   };
   source.onmessage = (message) => {
     position.lastEventId = message.lastEventId;
@@ -93,7 +116,7 @@ function readStream() {
     resources[event.resource].apply(event);
   };
   return new Promise((resolve) => {
-    source.onerror = () => {
+    source.onerror = closeStream = () => {
       // Left to itself, the browser would resume on whichever server has the address by then.
       source.close();
       update({ stream: "broken" });
@@ -107,11 +130,7 @@ const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 async function follow() {
   for (; ; await pause(1000)) {
     const session = await checkSession();
-    if (session.signedOut || (session.server && session.server !== position.server)) {
-      position = { server: session.server };
-      tables.forEach((table) => table.clear());
-      clearStatus();
-    }
+    if (session.signedOut || (session.server && session.server !== position.server)) startAfresh(session.server);
     update({ session });
     if (session.server) await readStream();
   }
@@ -119,7 +138,7 @@ async function follow() {
 
 async function pollStatus() {
   for (; ; await pause(2000)) {
-    if (position.server) update({ caches: await refreshStatus() });
+    if (position.server) await refreshStatus();
   }
 }
 

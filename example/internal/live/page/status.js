@@ -1,3 +1,4 @@
+import { patchChildren } from "./patch.js";
 import { Panel, badge, setBadge, setText } from "./table.js";
 
 function bytes(n) {
@@ -7,7 +8,7 @@ function bytes(n) {
   return `${unit ? n.toFixed(1) : n} ${units[unit]}`;
 }
 
-const tones = { Ready: "good", Unknown: "plain" };
+const tones = { Ready: "good", Uncached: "plain", Unknown: "plain" };
 
 const number = (title, cell) => ({ title, cell, className: "number" });
 
@@ -26,8 +27,7 @@ const panel = new Panel("cache", [
 let shown = [];
 
 function show(resources, summary, tone, words) {
-  // Rows that stay as they are keep the reader's selection.
-  if (JSON.stringify(resources) !== JSON.stringify(shown)) panel.body.replaceChildren(...resources.map((r) => panel.row(r)));
+  patchChildren(panel.body, resources.map((r) => panel.row(`${r.group}/${r.resource}/${r.version}`, r)));
   shown = resources;
   setText(panel.summary, summary);
   setBadge(panel.badge, tone, words);
@@ -35,18 +35,24 @@ function show(resources, summary, tone, words) {
 
 export const clearStatus = () => show([], "", "wait", "Waiting");
 
-// refreshStatus shows the cache's status view, and returns its resources, or null for no answer.
-export async function refreshStatus() {
+export const isBehind = ({ resources }) => resources.some((r) => !["Ready", "Uncached"].includes(r.state));
+
+// showStatus takes the status view, or null if it gave no answer.
+export function showStatus(status) {
+  if (!status) return show(shown.map((r) => ({ ...r, state: "Unknown", cause: "" })), "", "wait", "Unavailable");
+  const { budget, entries, decoded, ...budgeted } = status.memory;
+  const used = Object.values(budgeted).reduce((sum, n) => sum + n, 0);
+  const verdict = isBehind(status) ? ["wait", "Behind"] : ["good", "Current"];
+  show(status.resources, `${bytes(used)} of a ${bytes(budget)} budget`, ...verdict);
+}
+
+// fetchStatus returns {status}, which is null if there was no answer; or {signedOut}.
+export async function fetchStatus() {
   try {
     const response = await fetch("/debug/crowsnest", { signal: AbortSignal.timeout(10_000) });
-    if (!response.ok) throw new Error(response.statusText);
-    const { resources, memory } = await response.json();
-    const { budget, entries, ...budgeted } = memory;
-    const used = Object.values(budgeted).reduce((sum, n) => sum + n, 0);
-    show(resources, `${bytes(used)} of a ${bytes(budget)} budget`, "good", "Current");
-    return resources;
+    if (response.status === 401) return { signedOut: true };
+    return { status: response.ok ? await response.json() : null };
   } catch {
-    show(shown.map((r) => ({ ...r, state: "Unknown", cause: "" })), "", "wait", "Unavailable");
-    return null;
+    return { status: null };
   }
 }

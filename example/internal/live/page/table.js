@@ -1,8 +1,16 @@
+import { patch } from "./patch.js";
+
 // Text reaches the document only as text nodes, so nothing in an object can become markup.
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
   node.append(...children);
+  return node;
+}
+
+// keyed names a node among its siblings, so that it stays when others come and go.
+export function keyed(key, node) {
+  node.dataset.key = key;
   return node;
 }
 
@@ -36,14 +44,16 @@ export class Panel {
     section.querySelector("thead").append(element("tr", "", ...columns.map((c) => element("th", c.className, c.title))));
   }
 
-  row(item) {
+  row(key, item) {
     const cells = this.columns.map((c) => {
       const cell = element("td", c.className, ...[c.cell(item)].flat());
       // On a narrow screen, each cell shows its own heading.
       cell.dataset.title = c.title;
+      // There, one column holds ten digits.
+      if (cell.matches(".number") && /\d{11}/.test(cell.textContent)) cell.classList.add("long");
       return cell;
     });
-    return element("tr", "", ...cells);
+    return keyed(key, element("tr", "", ...cells));
   }
 }
 
@@ -113,13 +123,10 @@ export class ResourceTable extends Panel {
 
   #put(object) {
     const key = keyOf(object);
-    const row = this.row(object);
-    row.dataset.key = key;
-    if (this.#synced) row.className = "changed";
-    const old = this.#rows.get(key);
-    if (old) old.replaceWith(row);
-    else this.body.insertBefore(row, this.#firstAfter(key));
-    this.#rows.set(key, row);
+    const fresh = this.row(key, object);
+    if (this.#rows.has(key)) patch(this.#rows.get(key), fresh);
+    else this.#rows.set(key, this.body.insertBefore(fresh, this.#firstAfter(key)));
+    if (this.#synced) highlight(this.#rows.get(key));
     this.#unconfirmed.delete(key);
   }
 
@@ -148,5 +155,7 @@ export class ResourceTable extends Panel {
     else setBadge(this.badge, "wait", "Syncing");
   }
 }
+
+const highlight = (row) => row.animate({ backgroundColor: ["var(--changed)", "transparent"] }, { duration: 1500, easing: "ease-out" });
 
 const keyOf = ({ metadata }) => (metadata.namespace ? `${metadata.namespace}/${metadata.name}` : metadata.name);

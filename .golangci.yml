@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [browser, e2e, install, kube]
+  build-tags: [browser, e2e, install, kube, promtool]
 linters:
   default: standard
   enable: [copyloopvar, durationcheck, misspell, nolintlint, unconvert]

@@ -105,7 +105,7 @@ const (
 // AddFlags adds the --crowsnest-* flags.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.Var(size{&o.MemoryBudget}, memoryBudgetFlag, "Memory for all that the caches hold beside their live objects, such as 512Mi. "+
-		"0 means a quarter of GOMEMLIMIT, or else an eighth of the container's or machine's memory, up to 2Gi.")
+		"0 means a quarter of a GOMEMLIMIT that fits the container or machine, or else an eighth of their memory, up to 2Gi.")
 	fs.IntVar(&o.MaxWatchers, maxWatchersFlag, o.MaxWatchers, "Open watches per resource, of which one user may have three quarters. Further ones get 429, except for system:masters and the server itself.")
 	fs.IntVar(&o.MaxFallbackScans, maxFallbackScansFlag, o.MaxFallbackScans, "Lists that may read the store at once while a cache lags. Further ones queue, or get 429.")
 	fs.Int64Var(&o.BackfillRevisions, backfillRevisionsFlag, o.BackfillRevisions, "How many revisions before the server's start a watch may resume from. "+

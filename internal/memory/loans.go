@@ -20,10 +20,10 @@ type Loans struct {
 	mu        sync.Mutex // guards the fields below, and those of each Loan
 	room      int64
 	unbounded *Loan
-	waiting   []*wish
+	waiting   []*waiter
 }
 
-type wish struct {
+type waiter struct {
 	loan    *Loan
 	bytes   int64
 	granted chan struct{}
@@ -50,12 +50,12 @@ func (loan *Loan) Grow(bytes int64) (granted <-chan struct{}, done func()) {
 	if l.grant(loan, bytes) {
 		return nil, nil
 	}
-	w := &wish{loan: loan, bytes: bytes, granted: make(chan struct{})}
+	w := &waiter{loan: loan, bytes: bytes, granted: make(chan struct{})}
 	l.waiting = append(l.waiting, w)
 	return w.granted, func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.waiting = slices.DeleteFunc(l.waiting, func(other *wish) bool { return other == w })
+		l.waiting = slices.DeleteFunc(l.waiting, func(other *waiter) bool { return other == w })
 	}
 }
 
@@ -111,8 +111,8 @@ func (loan *Loan) End() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.room, loan.drawn, loan.ended = l.room+loan.drawn, 0, true; l.unbounded == loan {
-		others := slices.DeleteFunc(slices.Clone(l.waiting), func(w *wish) bool { return w.loan.user == loan.user })
-		own := slices.DeleteFunc(l.waiting, func(w *wish) bool { return w.loan.user != loan.user })
+		others := slices.DeleteFunc(slices.Clone(l.waiting), func(w *waiter) bool { return w.loan.user == loan.user })
+		own := slices.DeleteFunc(l.waiting, func(w *waiter) bool { return w.loan.user != loan.user })
 		l.unbounded, l.waiting = nil, append(others, own...)
 	}
 	l.wake()

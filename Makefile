@@ -138,12 +138,13 @@ SEED ?= 0
 soak:
 	go test -count=1 -timeout 0 -v -run '^TestSoak$$' ./integration/robustness -soak $(SOAK) -seed $(SEED)
 
-## Check the Prometheus alert rules and run their unit tests; needs promtool on PATH.
+## Test the Prometheus alert rules and the dashboard's queries; needs promtool on PATH.
 .PHONY: alerts-test
 alerts-test:
 	@command -v promtool >/dev/null || { echo "promtool is not on PATH. It comes with Prometheus: 'apt-get install prometheus', or https://prometheus.io/download/" >&2; exit 1; }
 	promtool check rules docs/alerts/rules.yaml
 	promtool test rules docs/alerts/rules_test.yaml
+	go test -tags promtool -count=1 -run '^TestPromtool' ./integration/dropin
 
 ## Run the conformance tests on older etcd releases. Needs etcd 3.4.23 on PATH.
 .PHONY: compat

@@ -52,8 +52,8 @@ crowsnest-apiserver:
 
 ## Write bin/crowsnest-apiserver-ARCH.tar, an OCI image of that server. ARCH is amd64 or arm64; IMAGE is its name.
 .PHONY: image
-ARCH = $(shell go env GOHOSTARCH)
-IMAGE = localhost/crowsnest-apiserver
+ARCH ?= $(shell go env GOHOSTARCH)
+IMAGE ?= localhost/crowsnest-apiserver
 image:
 	@case '$(ARCH)' in amd64 | arm64) ;; *) echo 'ARCH must be amd64 or arm64, not "$(ARCH)"' >&2; exit 1 ;; esac
 	$(IN_APISERVER) && programs=../bin/linux-$(ARCH) && \
@@ -101,7 +101,7 @@ bench-memory:
 ## Run every benchmark row at a small size; fails only if a run is invalid.
 .PHONY: bench-quick
 bench-quick: crowsnest-apiserver
-	go run ./bench -quick -objects 200 -out bench/out/quick $(value BENCH)
+	go run ./bench -quick -extended -objects 200 -out bench/out/quick $(value BENCH)
 
 ## Write the last `make bench` into bench/results.md, docs/performance.md and its chart.
 .PHONY: bench-publish

@@ -110,7 +110,7 @@ user2              0      250     0B     0        0         pods          a/1
 user3              0      125     0B     0        0         pods          a/1
 user4              0      62      0B     0        0         pods          a/1
 
-Not shown: 56 healthy resources and 2 lighter users. For all details, ask for ?format=text&all=true
+Not shown: 56 healthy resources and lighter users. For all details, ask for ?format=text&all=true
 `)
 }
 

@@ -23,7 +23,7 @@ func statusText(status Status, all bool, now time.Time) []byte {
 	} else {
 		shown, clients := notable(resources), status.Clients[:min(len(status.Clients), maxBriefClients)]
 		tables = append(tables, resourceTable(shown, now), noteTable(status.Resources, false), clientTable(clients, status.WhyNoClients),
-			leftOut(len(resources)-len(shown), len(status.Clients)-len(clients)))
+			leftOut(len(resources)-len(shown), len(status.Clients) > len(clients)))
 	}
 
 	var text bytes.Buffer
@@ -113,13 +113,14 @@ func adviceLine(a MemoryAdvice, resources []ResourceStatus) string {
 	return line
 }
 
-func leftOut(resources, users int) table {
+// leftOut does not count the users, as a Status has only the heaviest.
+func leftOut(resources int, users bool) table {
 	var parts []string
 	if resources > 0 {
 		parts = append(parts, plural(int64(resources), "healthy resource"))
 	}
-	if users > 0 {
-		parts = append(parts, plural(int64(users), "lighter user"))
+	if users {
+		parts = append(parts, "lighter users")
 	}
 	line := "For all details, ask for ?format=text&all=true"
 	if len(parts) > 0 {

@@ -112,17 +112,19 @@ func resourceProblems(resources []ResourceStatus) []string {
 	return phrases
 }
 
-// problems has each limit of which nine tenths are in use. Garbage and mapped files do not count, since
-// a healthy process fills its limits with them.
-func (p ProcessMemory) problems() (problems []string) {
-	check := func(name string, limit int64) {
-		if limit > 0 && p.InUse > limit-limit/10 {
-			problems = append(problems, fmt.Sprintf("short of memory: %s in use, and %s is %s", byteCount(p.InUse), name, byteCount(limit)))
-		}
+// problems names a limit of which the process needs over nine tenths. Unless GOMEMLIMIT holds it back, it
+// needs twice what is in use, as the heap doubles between collections. What is resident says nothing: a healthy
+// process fills its limits with garbage and mapped files.
+func (p ProcessMemory) problems() []string {
+	near := func(needed, limit int64) bool { return limit > 0 && needed > limit-limit/10 }
+	short := "short of memory: " + byteCount(p.InUse) + " in use, and "
+	switch {
+	case (p.GoMemLimit == 0 || p.GoMemLimit > p.ContainerLimit) && near(2*p.InUse, p.ContainerLimit):
+		return []string{short + "no GOMEMLIMIT keeps garbage within the container's " + byteCount(p.ContainerLimit)}
+	case near(p.InUse, p.GoMemLimit):
+		return []string{short + "GOMEMLIMIT is " + byteCount(p.GoMemLimit)}
 	}
-	check("GOMEMLIMIT", p.GoMemLimit)
-	check("the container's limit", p.ContainerLimit)
-	return problems
+	return nil
 }
 
 // groups are texts in the order of their first use, each with the resources that it is about.

@@ -34,10 +34,18 @@ func TestSummaryNamesProblems(t *testing.T) {
 			},
 			want: []string{"filling: a", "lagging: b", "unreadable objects: b", "sharing stopped: c", "rebuilding: d"},
 		},
-		"an outage":          {resources: outage, want: []string{"resuming: r0, r1, r2, (7 more)"}},
-		"a bypassed filter":  {whyNoClients: filterBypassed, want: []string{filterBypassed}},
-		"near GOMEMLIMIT":    {process: memory.Process{InUse: 91, GoMemLimit: 100}, want: []string{"short of memory: 91B in use, and GOMEMLIMIT is 100B"}},
-		"near the container": {process: memory.Process{InUse: 91, GoMemLimit: 500, ContainerLimit: 100}, want: []string{"short of memory: 91B in use, and the container's limit is 100B"}},
+		"an outage":         {resources: outage, want: []string{"resuming: r0, r1, r2, (7 more)"}},
+		"a bypassed filter": {whyNoClients: filterBypassed, want: []string{filterBypassed}},
+		"near GOMEMLIMIT":   {process: memory.Process{InUse: 91, GoMemLimit: 100}, want: []string{"short of memory: 91B in use, and GOMEMLIMIT is 100B"}},
+		"room for garbage":  {process: memory.Process{InUse: 45, ContainerLimit: 100}},
+		"no room for garbage": {
+			process: memory.Process{InUse: 46, ContainerLimit: 100},
+			want:    []string{"short of memory: 46B in use, and no GOMEMLIMIT keeps garbage within the container's 100B"},
+		},
+		"GOMEMLIMIT above the container": {
+			process: memory.Process{InUse: 46, GoMemLimit: 500, ContainerLimit: 100},
+			want:    []string{"short of memory: 46B in use, and no GOMEMLIMIT keeps garbage within the container's 100B"},
+		},
 	} {
 		got := summarize(Status{Resources: c.resources, WhyNoClients: c.whyNoClients}, c.process, 0)
 		expect.Equal(t, name, got.Problems, c.want)

@@ -60,12 +60,19 @@ func sampleAfterCollection(meter weak.Pointer[Meter]) {
 	runtime.AddCleanup(new(*byte), func(meter weak.Pointer[Meter]) {
 		if m := meter.Value(); m != nil {
 			sampleAfterCollection(meter)
-			m.sample()
+			now := m.sample()
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			m.peak = m.peak.with(now.Peak)
 		}
 	}, meter)
 }
 
-// sample returns what the runtime knows, and the peaks.
+func (p Peak) with(other Peak) Peak {
+	return Peak{InUse: max(p.InUse, other.InUse), Budgeted: max(p.Budgeted, other.Budgeted), Unbudgeted: max(p.Unbudgeted, other.Unbudgeted)}
+}
+
+// sample returns what the runtime knows, with the present figures as the peaks.
 func (m *Meter) sample() Process {
 	budgeted := min(m.budget.Used(), m.budget.Limit())
 	samples := []metrics.Sample{
@@ -79,15 +86,12 @@ func (m *Meter) sample() Process {
 		live = allocated
 	}
 	p := Process{InUse: live + stacks, Runtime: mapped - released, GoMemLimit: zeroIfUnlimited(limit)}
-
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.peak = Peak{InUse: max(m.peak.InUse, p.InUse), Budgeted: max(m.peak.Budgeted, budgeted), Unbudgeted: max(m.peak.Unbudgeted, p.InUse-budgeted)}
-	p.Peak = m.peak
+	p.Peak = Peak{InUse: p.InUse, Budgeted: budgeted, Unbudgeted: p.InUse - budgeted}
 	return p
 }
 
-// Read returns the present figures.
+// Read returns the present figures. It records no peak: what the budget has freed since the last collection
+// still counts as live, and would pass for memory outside the budget.
 func (m *Meter) Read() Process {
 	p := m.sample()
 	resident, files := residentBytes()
@@ -98,7 +102,7 @@ func (m *Meter) Read() Process {
 	if time.Since(m.containerRead) > containerLimitLifetime {
 		m.containerLimit, m.containerRead = zeroIfUnlimited(lowestLimit(memlimit.FromCgroup)), time.Now()
 	}
-	p.ContainerLimit = m.containerLimit
+	p.ContainerLimit, p.Peak = m.containerLimit, p.Peak.with(m.peak)
 	return p
 }
 

@@ -49,6 +49,20 @@ func TestMeterKnowsAPeakThatNobodyRead(t *testing.T) {
 	expect.Equal(t, "the peak outside it", p.Peak.Unbudgeted, p.Peak.InUse-budgeted)
 }
 
+func TestReadingBetweenCollectionsLeavesNoPeak(t *testing.T) {
+	const size = 64 * mib
+	budget := NewBudget(size)
+	m, account := &Meter{budget: budget}, holding(budget, size)
+	held := make([]byte, size)
+	runtime.GC()
+	runtime.KeepAlive(held)
+	account.Set(0)
+	m.Read()
+
+	runtime.GC()
+	expect.AtMost(t, "the peak outside the budget", m.Read().Peak.Unbudgeted, size/4)
+}
+
 func TestMeterGoesWithItsOwner(t *testing.T) {
 	m := weak.Make(NewMeter(NewBudget(1)))
 	collectUntil(t, "the meter was freed", func() bool { return m.Value() == nil })

@@ -90,10 +90,10 @@ func (c *Cluster) namespaceOf(pod int) string { return strings.Split(c.pods[pod]
 func configMapName(i int) string { return fmt.Sprint("settings-", i%configMaps) }
 func serviceName(i int) string   { return fmt.Sprint("service-", i%services) }
 
-// each calls f(0) to f(n-1), a few at a time.
+// each calls f(0) to f(n-1), many at a time, since stock keeps each watch-list waiting for 100 ms.
 func each(ctx context.Context, n int, f func(ctx context.Context, i int) error) error {
 	var group errgroup.Group
-	group.SetLimit(8)
+	group.SetLimit(48)
 	for i := range n {
 		group.Go(func() error { return f(ctx, i) })
 	}

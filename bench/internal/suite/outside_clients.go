@@ -72,13 +72,19 @@ func (o *Outside) Follow(f Followers, _ *None) error {
 	o.mu.Lock()
 	o.crowd = crowd
 	o.mu.Unlock()
-	for range f.Count {
-		synced := make(chan struct{})
+	// Stock keeps each watch-list waiting for 100 ms, so they open many at a time.
+	const atOnce = 50
+	var opening sync.WaitGroup
+	for i := range f.Count {
+		if i%atOnce == 0 {
+			opening.Wait()
+		}
+		opening.Add(1)
 		crowd.running.Go(func() {
 			connection := f.Server.Connect()
 			defer connection.Close()
 			var report sync.Once
-			markSynced := sync.OnceFunc(func() { close(synced) })
+			markSynced := sync.OnceFunc(opening.Done)
 			err := connection.Follow(ctx, f.Request, func(since check.Tally) {
 				if markSynced(); since.Count >= f.Events {
 					report.Do(func() { crowd.results <- followed{tally: since} })
@@ -87,8 +93,8 @@ func (o *Outside) Follow(f Followers, _ *None) error {
 			report.Do(func() { crowd.results <- followed{err: err} })
 			markSynced()
 		})
-		<-synced
 	}
+	opening.Wait()
 	return nil
 }
 

@@ -70,7 +70,7 @@ func (f *Fixture) awaitCurrent(ctx context.Context, stores []*store) error {
 				continue
 			}
 			for _, s := range stores {
-				if err := s.RequestWatchProgress(ctx); err != nil {
+				if err := s.RequestWatchProgress(ctx); err != nil { //nolint:staticcheck // There is no other way to ask.
 					return err
 				}
 			}

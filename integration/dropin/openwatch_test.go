@@ -41,7 +41,7 @@ func awaitStacks(t *testing.T, want map[string]int) {
 	})
 }
 
-const inHandler, inRouters, suspended = "(*WatchServer).HandleHTTP", "go-restful", "AwaitInHandlersPlace"
+const inHandler, inRouters, suspended = "(*WatchServer).HandleHTTP", "go-restful", "AwaitWhileSuspended"
 
 func awaitSuspended(t *testing.T, b backend, n int) {
 	t.Helper()

@@ -15,7 +15,7 @@ import (
 // TestMain looks for leaks among the library's goroutines only: API servers leave some of theirs behind.
 func TestMain(m *testing.M) {
 	testenv.CaptureLogs()
-	testenv.SetParallelism(12)
+	testenv.SetParallelism(8)
 	code := m.Run()
 	for deadline := time.Now().Add(testenv.Timeout / 4); code == 0; time.Sleep(20 * time.Millisecond) {
 		leaked := libraryGoroutines()

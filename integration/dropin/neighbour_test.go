@@ -11,7 +11,7 @@ import (
 )
 
 func TestABusyNeighbourStarvesNoWatchList(t *testing.T) {
-	t.Parallel()
+	// It is not parallel: under the race detector, its writes would outlast the watch on a share of a core.
 	const budget, count, rewritten = 16 << 20, 400, 400_000
 	for _, b := range []backend{crowsnest, wrapOnly} {
 		t.Run(string(b), func(t *testing.T) {

@@ -3,7 +3,6 @@ package cacher
 import (
 	"cmp"
 	"fmt"
-	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -138,13 +137,20 @@ func noteTable(resources []ResourceStatus, all bool) table {
 	return t
 }
 
-// memoryTable has the fields under their names in JSON, with the budget last.
+// memoryTable has the fields under their names in JSON.
 func memoryTable(m MemoryStatus) table {
-	t := table{{"MEMORY", "SIZE"}}
-	for field, value := range reflect.ValueOf(m).Fields() {
-		t = append(t, []string{strings.ToLower(field.Name), byteCount(value.Int())})
+	return table{
+		{"MEMORY", "SIZE"},
+		{"entries", byteCount(m.Entries)},
+		{"history", byteCount(m.History)},
+		{"decoded", byteCount(m.Decoded)},
+		{"frames", byteCount(m.Frames)},
+		{"shared", byteCount(m.Shared)},
+		{"indexes", byteCount(m.Indexes)},
+		{"snapshots", byteCount(m.Snapshots)},
+		{"incoming", byteCount(m.Incoming)},
+		{"budget", byteCount(m.Budget)},
 	}
-	return slices.Concat(t[:1], t[2:], t[1:2])
 }
 
 // clientTable has a row for each user, with its totals and the names of its heaviest use.

@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/registry/generic"
-	"k8s.io/apiserver/pkg/registry/generic/registry"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
@@ -99,7 +98,6 @@ func (f *Fixture) GetRESTOptions(resource schema.GroupResource, example runtime.
 	config.CompactionInterval = math.MaxInt64
 	options, err := f.cacher.Wrap(generic.RESTOptions{
 		StorageConfig:           config.ForResource(resource),
-		Decorator:               registry.StorageWithCacher(),
 		ResourcePrefix:          path.Join("/", resource.Group, resource.Resource),
 		EnableGarbageCollection: true,
 		DeleteCollectionWorkers: 1,

@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	library = "github.com/crowsnest/crowsnest/cacher"
+	module  = "github.com/crowsnest/crowsnest"
+	library = module + "/cacher"
 	testKit = library + "/cachertest"
 )
 
@@ -46,6 +47,22 @@ func TestCachertestLinksOnlyEtcdBesideTheLibrary(t *testing.T) {
 	for _, name := range linked {
 		if unwanted.MatchString(name) {
 			t.Errorf("importing cachertest links %s", name)
+		}
+	}
+}
+
+// A copy of the example lies in another module, from which only the library can be imported.
+func TestExampleImportsOnlyTheLibrary(t *testing.T) {
+	t.Parallel()
+	const example = module + "/example"
+	servers := slices.DeleteFunc(goList(t, example+"/..."), func(name string) bool { return name == example+"/cmd/kube-run" })
+	imported := goList(t, append([]string{"-f", `{{join .Imports "\n"}}`}, servers...)...)
+	if !slices.Contains(imported, library) {
+		t.Fatalf("go list did not find %s", library)
+	}
+	for _, name := range imported {
+		if strings.HasPrefix(name, module) && !strings.HasPrefix(name, library) && !strings.HasPrefix(name, example) {
+			t.Errorf("the example imports %s", name)
 		}
 	}
 }

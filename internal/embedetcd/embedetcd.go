@@ -1,5 +1,5 @@
-// Package embedetcd runs an etcd member in this process, for tests, benchmarks and the example. Nothing
-// that a server imports may depend on it, as it links all of etcd.
+// Package embedetcd runs an etcd member in this process, for tests and benchmarks. Nothing that a server
+// imports may depend on it, as it links all of etcd. Nor may the example, which users copy into their own modules.
 package embedetcd
 
 import (

@@ -3,11 +3,10 @@ package standalone
 import (
 	"context"
 	"fmt"
+	"net/url"
 
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
-
-	"github.com/crowsnest/crowsnest/internal/embedetcd"
 )
 
 // Etcd is a one-member etcd in this process.
@@ -18,7 +17,7 @@ type Etcd struct {
 	// Endpoint is the URL for clients.
 	Endpoint string
 
-	server   *embedetcd.Member
+	server   *embed.Etcd
 	dir      *Dir
 	logLevel zap.AtomicLevel
 }
@@ -36,20 +35,33 @@ func (d *Dir) StartEtcd(ctx context.Context) (*Etcd, error) {
 		return nil, fmt.Errorf("making a place for etcd's socket: %w", err)
 	}
 
-	config := embedetcd.NewConfig(d.file("etcd"), socket)
+	config := embed.NewConfig()
+	config.Dir = d.file("etcd")
+	config.ListenClientUrls, config.AdvertiseClientUrls = []url.URL{socket}, []url.URL{socket}
+	// A member needs a peer URL as part of its identity, even with no peers to listen for.
+	config.ListenPeerUrls, config.AdvertisePeerUrls = nil, []url.URL{{Scheme: "unix", Path: "/unused"}}
+	config.InitialCluster = config.InitialClusterFromName(config.Name)
+	config.EnableGRPCGateway = false
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(logger)
-	server, err := embedetcd.Start(config)
+
+	server, err := embed.StartEtcd(config)
 	if err != nil {
 		_ = d.removeSocket()
 		return nil, fmt.Errorf("starting etcd in %s: %w", config.Dir, err)
 	}
-	if err := server.WaitReady(ctx); err != nil {
-		logging.Level.SetLevel(zap.PanicLevel)
-		server.Kill()
-		_ = d.removeSocket()
-		return nil, fmt.Errorf("starting etcd in %s: %w", config.Dir, err)
+	etcd := &Etcd{Endpoint: socket.String(), server: server, dir: d, logLevel: logging.Level}
+	select {
+	case <-server.Server.ReadyNotify():
+		return etcd, nil
+	case <-server.Server.StopNotify():
+		err = fmt.Errorf("etcd in %s stopped while starting", config.Dir)
+	case <-ctx.Done():
+		err = ctx.Err()
 	}
-	return &Etcd{Endpoint: socket.String(), server: server, dir: d, logLevel: logging.Level}, nil
+	// Close alone would wait for a member that is not ready yet.
+	server.Server.HardStop()
+	_ = etcd.Close()
+	return nil, err
 }
 
 // Close stops etcd and removes its socket.

@@ -60,12 +60,16 @@ func sampleAfterCollection(meter weak.Pointer[Meter]) {
 	runtime.AddCleanup(new(*byte), func(meter weak.Pointer[Meter]) {
 		if m := meter.Value(); m != nil {
 			sampleAfterCollection(meter)
-			now := m.sample()
-			m.mu.Lock()
-			defer m.mu.Unlock()
-			m.peak = m.peak.with(now.Peak)
+			m.recordPeak()
 		}
 	}, meter)
+}
+
+func (m *Meter) recordPeak() {
+	now := m.sample()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.peak = m.peak.with(now.Peak)
 }
 
 func (p Peak) with(other Peak) Peak {
@@ -90,8 +94,7 @@ func (m *Meter) sample() Process {
 	return p
 }
 
-// Read returns the present figures. It records no peak: what the budget has freed since the last collection
-// still counts as live, and would pass for memory outside the budget.
+// Read returns the present figures, and the peaks.
 func (m *Meter) Read() Process {
 	p := m.sample()
 	resident, files := residentBytes()
@@ -101,6 +104,10 @@ func (m *Meter) Read() Process {
 	defer m.mu.Unlock()
 	if time.Since(m.containerRead) > containerLimitLifetime {
 		m.containerLimit, m.containerRead = zeroIfUnlimited(lowestLimit(memlimit.FromCgroup)), time.Now()
+	}
+	if m.peak.InUse > 0 {
+		// What the budget has freed since the last collection still counts as live, and would pass for memory outside it.
+		p.Peak.Unbudgeted = 0
 	}
 	p.ContainerLimit, p.Peak = m.containerLimit, p.Peak.with(m.peak)
 	return p

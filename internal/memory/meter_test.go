@@ -55,11 +55,13 @@ func TestReadingBetweenCollectionsLeavesNoPeak(t *testing.T) {
 	m, account := &Meter{budget: budget}, holding(budget, size)
 	held := make([]byte, size)
 	runtime.GC()
+	m.recordPeak()
 	runtime.KeepAlive(held)
 	account.Set(0)
-	m.Read()
+	expect.AtMost(t, "the peak outside the budget, before a collection", m.Read().Peak.Unbudgeted, size/4)
 
 	runtime.GC()
+	m.recordPeak()
 	expect.AtMost(t, "the peak outside the budget", m.Read().Peak.Unbudgeted, size/4)
 }
 

@@ -20,6 +20,9 @@ const (
 // lastCount is how many objects an uncached resource had when it was last counted, for the status view
 // or for the server's own metrics.
 type lastCount struct {
+	// zeroIsUnknown is set over a backend, whose Stats may return 0 if it cannot count.
+	zeroIsUnknown bool
+
 	mu      sync.Mutex // guards the fields below
 	objects int64
 	at      time.Time
@@ -33,7 +36,7 @@ func (c *Cacher) countOf(name schema.GroupResource) *lastCount {
 			return u.count
 		}
 	}
-	return &lastCount{}
+	return &lastCount{zeroIsUnknown: c.settings.Backend != nil}
 }
 
 // countUncached brings the counts up to date. One that fails stays as it was, and shows its age.
@@ -71,7 +74,7 @@ func (c *lastCount) set(objects int64) {
 func (c *lastCount) get() (objects *int64, at time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.at.IsZero() {
+	if c.at.IsZero() || c.objects == 0 && c.zeroIsUnknown {
 		return nil, time.Time{}
 	}
 	return new(c.objects), c.at

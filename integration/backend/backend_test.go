@@ -19,6 +19,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/integration/testenv/crowsnest"
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
@@ -62,6 +63,15 @@ func TestAFillTakesManyPages(t *testing.T) {
 		if stats, err := s.Stats(t.Context()); err != nil || stats.ObjectCount != 1203 || stats.EstimatedAverageObjectSizeBytes == 0 {
 			t.Errorf("the cache's own figures: %+v, %v", stats, err)
 		}
+	})
+}
+
+func TestAStoreThatCannotCountIsNotShownAsEmpty(t *testing.T) {
+	run(t, "uncached", answers, func(t *testing.T, s scene) {
+		replica := crowsnest.NewReplica(t, cacher.WithBackend(s.backend.open))
+		_, err := replica.OpenUncached(testenv.Pods(testenv.TransportTo())).Stats(t.Context())
+		expect.NoError(t, err)
+		expect.Equal(t, "the count", replica.Status().Resources[0].StoredObjects, nil)
 	})
 }
 

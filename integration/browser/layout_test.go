@@ -88,7 +88,7 @@ func TestNumbersStayWholeAtEveryWidth(t *testing.T) {
 	b.do(t, "Page.enable", params{})
 	b.do(t, "Page.addScriptToEvaluateOnNewDocument", params{"source": `{
 		const large = {
-			resourceVersion: "9223372036854775807", revision: Number.MAX_SAFE_INTEGER, objects: 12345678, unreadable: 12345,
+			resourceVersion: "9223372036854775807", revision: Number.MAX_SAFE_INTEGER, storedObjects: 12345678, unreadable: 12345,
 			watchers: 2000000, laggingWatchers: 1000000, historyEvents: 102400, rebuilds: 12345,
 		};
 		const parse = JSON.parse;

@@ -15,7 +15,7 @@ const number = (title, cell) => ({ title, cell, className: "number" });
 const panel = new Panel("cache", [
   { title: "Resource", cell: (r) => r.resource, className: "name" },
   { title: "State", cell: (r) => [badge(tones[r.state] ?? "wait", r.state), r.cause ? ` ${r.cause}` : ""], className: "wide" },
-  number("Objects", (r) => (r.unreadable ? `${r.objects} (${r.unreadable} unreadable)` : r.objects)),
+  number("Objects", (r) => `${r.storedObjects ?? "–"}${r.unreadable ? ` (${r.unreadable} unreadable)` : ""}`),
   number("Watchers", (r) => (r.laggingWatchers ? `${r.watchers} (${r.laggingWatchers} lagging)` : r.watchers)),
   number("History", (r) => `${r.historyEvents} events`),
   number("Rebuilds", (r) => r.rebuilds),

@@ -23,7 +23,8 @@ func (f *Fixture) Sync(t testing.TB, resources ...schema.GroupResource) {
 // writes succeed, watches are silent, and reads at resource version "0" are stale. A read that needs a later
 // state, such as a consistent one, waits for the cache in vain and is answered by etcd.
 //
-// release returns once the caches have caught up, and no event is lost. Calling it again, or never, is harmless.
+// release returns once the caches have caught up, and no event is lost. Calling it again is harmless, and
+// the end of t calls it too.
 func (f *Fixture) Lag(t testing.TB, resources ...schema.GroupResource) (release func()) {
 	t.Helper()
 	held := map[string]func(){} // by keys
@@ -38,7 +39,7 @@ func (f *Fixture) Lag(t testing.TB, resources ...schema.GroupResource) (release 
 		}
 		return nil
 	})
-	return func() {
+	release = func() {
 		t.Helper()
 		f.run(t, "the release of Lag", func(ctx context.Context) error {
 			stores := slices.DeleteFunc(slices.Clone(f.stores), func(s *store) bool { return held[s.keys] == nil })
@@ -50,6 +51,8 @@ func (f *Fixture) Lag(t testing.TB, resources ...schema.GroupResource) (release 
 			return f.awaitCurrent(ctx, stores)
 		})
 	}
+	t.Cleanup(release)
+	return release
 }
 
 // Rebuild tells the caches that etcd no longer has the events that they need, as after a long outage. Their open

@@ -112,6 +112,16 @@ func TestSecondReleaseLeavesALaterLagAlone(t *testing.T) {
 	expect.Equal(t, "cached pods after the release", cached(t, pods), 1)
 }
 
+func TestLagEndsWithItsTest(t *testing.T) {
+	t.Parallel()
+	f, pods := start(t)
+	t.Run("without a release", func(t *testing.T) {
+		f.Lag(t)
+		create(t, pods, "a")
+	})
+	expect.Equal(t, "cached pods", cached(t, pods), 1)
+}
+
 func TestRebuildEndsWatchesAndHistory(t *testing.T) {
 	t.Parallel()
 	f, pods := start(t)

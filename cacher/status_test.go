@@ -97,7 +97,7 @@ Cached:     5082 objects, stored in 30.0MiB and held in 8.0MiB. Beside them, 3.0
 Uncached:   events: 995 (counted 40s ago).
 Process:    70.0MiB in use, and 90.0MiB at the peak. Go has 150.0MiB with its garbage, and 240.0MiB is resident.
 Limits:     GOMEMLIMIT is not set. No container limit was found.
-Would fit:  GOMEMLIMIT=448MiB in a container of 608Mi, for the load seen so far and a full budget of 112.0MiB.
+Would fit:  GOMEMLIMIT=448MiB in a container of 608Mi, for the load seen so far and a full budget of 112Mi.
 
 RESOURCE  VERSION  STATE  OBJECTS  STORED   HELD    WATCHERS  REBUILDS  REVISION
 pods      v1       Ready  5000     23.0MiB  5.0MiB  0         0         42

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
+
+	"k8s.io/apimachinery/pkg/api/resource"
 )
 
 // table is rows of printable cells. Text of any length stands in the last column.
@@ -106,7 +108,8 @@ func limitsLine(p ProcessMemory) string {
 
 // adviceLine writes each limit as its setting takes it.
 func adviceLine(a MemoryAdvice, resources []ResourceStatus) string {
-	line := fmt.Sprintf("GOMEMLIMIT=%dMiB in a container of %dMi, for the load seen so far and a full budget of %s.", a.GoMemLimit>>20, a.ContainerLimit>>20, byteCount(a.Budget))
+	line := fmt.Sprintf("GOMEMLIMIT=%dMiB in a container of %dMi, for the load seen so far and a full budget of %s.",
+		a.GoMemLimit>>20, a.ContainerLimit>>20, resource.NewQuantity(a.Budget, resource.BinarySI))
 	if slices.ContainsFunc(resources, func(r ResourceStatus) bool { return r.State == StateFilling }) {
 		line += " Caches that are still filling will need more."
 	}

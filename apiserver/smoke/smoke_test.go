@@ -180,7 +180,7 @@ func expectBriefView(ctx context.Context, t *testing.T, server *localkube.Server
 	brief, err := server.Get(ctx, cacher.StatusPath+"?format=text")
 	expect.NoError(t, err)
 	expect.AtMost(t, "lines of the view", strings.Count(string(brief), "\n"), 22)
-	for _, part := range []string{"Health:     OK.", "Uncached:   events: ", "a full budget of 48.0MiB"} {
+	for _, part := range []string{"Health:     OK.", "Uncached:   events: ", "a full budget of 48Mi."} {
 		expect.Contains(t, "the view", string(brief), part)
 	}
 	all, err := server.Get(ctx, cacher.StatusPath+"?format=text&all=true")

@@ -297,6 +297,17 @@ func (u unhurriedCreates) Create(_ context.Context, key string, obj, out runtime
 	return u.fixture.Create(u.ctx, key, obj, out, ttl)
 }
 
+// settled is for a test that fails if the cache is fresher than it has to be. Over a backend, the cache asks for
+// progress after each write, and more often after the first few. No answer may come after the test's next write.
+func (f *fixture) settled() visibleCreates {
+	store := visibleCreates{f}
+	for i := range 4 {
+		pod := testenv.Pod(fmt.Sprint("settling/", i))
+		expect.NoError(f.t, store.Create(f.ctx, f.Key(testenv.ID(pod)), pod, &example.Pod{}, 0))
+	}
+	return store
+}
+
 // visibleCreates is a store whose Create returns once reads at resource version "0" see it.
 type visibleCreates struct{ *fixture }
 

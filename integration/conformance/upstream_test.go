@@ -127,7 +127,7 @@ var readTests = []upstreamTest{
 		st.RunTestList(f.ctx, f.t, f, f.compaction(), f.layer.cached, f.recorder)
 	}),
 	test("RunTestConsistentList", func(f *fixture) {
-		st.RunTestConsistentList(f.ctx, f.t, f.unprompted().open(), f.increaseRV(), f.layer.cached, true, f.layer.cached)
+		st.RunTestConsistentList(f.ctx, f.t, f.unprompted().open().settled(), f.increaseRV(), f.layer.cached, true, f.layer.cached)
 	}),
 	test("RunTestGetListNonRecursive", func(f *fixture) { st.RunTestGetListNonRecursive(f.ctx, f.t, f.open().increaseRV(), f) }),
 	plain(st.RunTestGetListRecursivePrefix),

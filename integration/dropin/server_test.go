@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	genericapiserver "k8s.io/apiserver/pkg/server"
@@ -37,8 +38,8 @@ func run(t *testing.T, generic *genericapiserver.GenericAPIServer) *server {
 	client, err := rest.HTTPClientFor(config)
 	expect.NoError(t, err)
 
-	// With a grace period, a server that stops ends its watches; without, it waits for them.
-	generic.ShutdownWatchTerminationGracePeriod = testenv.Timeout
+	// A server that stops waits this long for its watches, a minute by default. Then it destroys its storage, which ends them.
+	generic.ShutdownTimeout = time.Second
 	prepared := generic.PrepareRun()
 	ctx, cancel := context.WithCancel(context.Background())
 	stopped := make(chan error, 1)

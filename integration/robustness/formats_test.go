@@ -73,12 +73,24 @@ func TestListsInEveryFormatWhileMemoryIsReclaimed(t *testing.T) {
 		}
 		return nil
 	}
-	var lists atomic.Int64
+	// Until the writes are done, each format is listed once in a hundred of them at most. On a slow machine,
+	// lists without a pause would leave the writer no core.
+	var lists, writes atomic.Int64
+	var written atomic.Bool
 	for _, format := range listFormats() {
+		var due int64
 		defer testenv.Repeat(t, 200*time.Millisecond, func(ctx context.Context) error {
+			if writes.Load() < due && !written.Load() {
+				return nil
+			}
+			due += 100
 			lists.Add(1)
 			return list(ctx, format)
 		})()
+	}
+	write := func(op clientv3.Op) {
+		s.mustWriteDirectly(op)
+		writes.Add(1)
 	}
 
 	create := func(workload, n int, text string) (keys []string) {
@@ -86,7 +98,7 @@ func TestListsInEveryFormatWhileMemoryIsReclaimed(t *testing.T) {
 			pod := testenv.Pod(fmt.Sprintf("a/pod-%d-%d.", workload, i))
 			pod.Status.Message = text + strings.Repeat("_", size)
 			keys = append(keys, etcdKey(testenv.ID(pod)))
-			s.mustWriteDirectly(clientv3.OpPut(keys[i], runtime.EncodeOrDie(testenv.ProtobufCodec, pod)))
+			write(clientv3.OpPut(keys[i], runtime.EncodeOrDie(testenv.ProtobufCodec, pod)))
 		}
 		return keys
 	}
@@ -94,11 +106,12 @@ func TestListsInEveryFormatWhileMemoryIsReclaimed(t *testing.T) {
 	create(workloads, 64, "")
 	for workload := range workloads {
 		for _, key := range create(workload, replicas, noise(workload))[:replicas-1] {
-			s.mustWriteDirectly(clientv3.OpDelete(key))
+			write(clientv3.OpDelete(key))
 		}
 	}
 	// History lets go of the deletions.
 	create(workloads, 64, "")
+	written.Store(true)
 	// A survivor may keep its base, which is about its own size.
 	testenv.Eventually(t, func() error {
 		if held := cache.Status().Memory.Entries; held > (workloads+1)*size*3/2 || lists.Load() < int64(10*len(listFormats())) {

@@ -115,13 +115,16 @@ tidy:
 	go -C apiserver mod tidy $(TIDY)
 	go -C integration/controllerruntime mod tidy $(TIDY)
 
-## Run the same tests as `test` under the race detector, one package at a time.
+## Run the same tests as `test` under the race detector.
 .PHONY: race
+# These two fill a small machine by themselves, and would miss their deadlines beside others.
+RACE_ALONE = cases|dropin
 race: export CGO_ENABLED = 1
+# By default the detector maps its shadow memory anew for each large allocation, which interrupts every core.
+race: export GORACE = clear_shadow_mmap_threshold=1073741824
 race:
-	@# -p 1 would also compile on one core.
-	go build -race ./...
-	go test -race -p 1 -timeout 30m ./...
+	go test -race -timeout 30m $$(go list ./... | grep -Ev '/integration/($(RACE_ALONE))$$')
+	go test -race -timeout 30m -p 1 $$(go list ./... | grep -E '/integration/($(RACE_ALONE))$$')
 
 ## Lint all code, tests too.
 .PHONY: lint

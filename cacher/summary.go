@@ -113,7 +113,7 @@ func resourceProblems(resources []ResourceStatus) []string {
 }
 
 // problems names a limit of which the process needs over nine tenths. Unless GOMEMLIMIT holds it back, it
-// needs twice what is in use, as the heap doubles between collections. What is resident says nothing: a healthy
+// needs at least twice what is in use, as the heap doubles between collections. What is resident says nothing: a healthy
 // process fills its limits with garbage and mapped files.
 func (p ProcessMemory) problems() []string {
 	near := func(needed, limit int64) bool { return limit > 0 && needed > limit-limit/10 }

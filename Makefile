@@ -121,7 +121,7 @@ tidy:
 RACE_ALONE = cases|dropin
 race: export CGO_ENABLED = 1
 # By default the detector maps its shadow memory anew for each large allocation, which interrupts every core.
-race: export GORACE = clear_shadow_mmap_threshold=1073741824
+race: export GORACE := clear_shadow_mmap_threshold=1073741824 $(GORACE)
 race:
 	go test -race -timeout 30m $$(go list ./... | grep -Ev '/integration/($(RACE_ALONE))$$')
 	go test -race -timeout 30m -p 1 $$(go list ./... | grep -E '/integration/($(RACE_ALONE))$$')

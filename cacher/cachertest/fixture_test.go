@@ -66,6 +66,7 @@ func TestNothingIsLeftOrLoggedElsewhere(t *testing.T) {
 	t.Setenv("TMPDIR", temp)
 	t.Setenv("GOTMPDIR", temp)
 	var log *recorder
+	outer := t
 	t.Run("a careless test", func(t *testing.T) {
 		log = &recorder{TB: t}
 		f := cachertest.New(log, codec)
@@ -77,7 +78,7 @@ func TestNothingIsLeftOrLoggedElsewhere(t *testing.T) {
 		f.Compact(t)
 		expect.Equal(t, "the log before any fault", log.String(), "")
 		f.Rebuild(t)
-		f.Lag(t)
+		f.Lag(outer) // It outlasts the fixture.
 		create(t, others, "held")
 	})
 	expect.NoError(t, testenv.FindLeaks(running))

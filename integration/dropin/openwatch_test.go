@@ -138,7 +138,8 @@ type filtered struct {
 func (f *filtered) install(s *podSetup) {
 	f.config = s.config
 	s.config.AuditBackend, s.config.AuditPolicyRuleEvaluator = f.log, f.log
-	s.config.ShutdownWatchTerminationGracePeriod = testenv.Timeout
+	// This outlasts a client's patience, so that a watch which the server fails to drain is cut off.
+	s.config.ShutdownWatchTerminationGracePeriod = 3 * testenv.Timeout
 	s.config.BuildHandlerChainFunc = func(api http.Handler, config *genericapiserver.Config) http.Handler {
 		return genericapiserver.DefaultBuildHandlerChain(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 			if req.URL.Query().Has("watch") {
@@ -230,7 +231,6 @@ func (f *filtered) testDraining() {
 	w := f.watch(f.t, get(podsIn("a")+"?watch=true"))
 	w.expect(f.t, "ADDED one")
 	f.expectOpen(1)
-	// Without the grace period, the watch would be cut off a minute later.
 	f.stop()
 	w.expectEnd(f.t)
 }

@@ -37,6 +37,7 @@ var headlines = []headline{
 	{"kube-first-table", "typed", "CPU of the first Table of Pods after a start"},
 	{"kube-first-watchlist-proto", "typed", "CPU for the first informer of Pods after a start"},
 	{"kube-first-watchlist", "unstructured", "CPU for the first informer of custom resources after a start"},
+	{"kube-first", "typed", "CPU of the first list of Pods after a start, in JSON"},
 	{"kube-first-proto", "typed", "CPU of the first list of Pods after a start, in protobuf"},
 	{"kube-quiet", "typed", "CPU of a watch's first event after a quiet time"},
 	{"list-repeated", "typed", "CPU of a list of Pods with Wrap alone, which shares no bytes"},

@@ -36,6 +36,7 @@ func TestSameAsStock(t *testing.T) {
 			})
 		}
 	})
+	t.Run("a new definition", func(t *testing.T) { testDefineAwaitsTheCache(t, p.stock) })
 	t.Run("metrics of watches", func(t *testing.T) { testWatchMetrics(t, p) })
 	if !t.Run("key rotation", func(t *testing.T) { testKeyRotation(t, secrets, keys) }) {
 		return

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strings"
+	"path"
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-api/pkg/apis/apiextensions/v1"
@@ -78,7 +78,7 @@ func (s *Server) AwaitReady(ctx context.Context) error {
 }
 
 // Define makes sure that there is a namespaced custom resource of the given kind, and waits until
-// it is served. Its objects may hold anything, and can be selected by spec.nodeName.
+// its cache is filled. Its objects may hold anything, and can be selected by spec.nodeName.
 func (s *Server) Define(ctx context.Context, kind schema.GroupVersionKind) error {
 	resource, _ := meta.UnsafeGuessKindToResource(kind)
 	open := func(property string, value apiextensionsv1.JSONSchemaProps) apiextensionsv1.JSONSchemaProps {
@@ -100,6 +100,7 @@ func (s *Server) Define(ctx context.Context, kind schema.GroupVersionKind) error
 	if err != nil && !errors.IsAlreadyExists(err) {
 		return err
 	}
-	_, err = s.Await(ctx, strings.Join([]string{"/apis", kind.Group, kind.Version, resource.Resource}, "/")+"?limit=1")
+	// With a limit, etcd would answer while the cache still refuses watches. An empty namespace keeps the answer small.
+	_, err = s.Await(ctx, path.Join("/apis", kind.Group, kind.Version, "namespaces", "empty", resource.Resource)+"?resourceVersion=0")
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -36,7 +37,6 @@ import (
 	"k8s.io/kubernetes/cmd/kubeadm/app/util/pkiutil"
 
 	"github.com/crowsnest/crowsnest/cacher"
-	"github.com/crowsnest/crowsnest/integration/localkube"
 	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
@@ -171,13 +171,12 @@ func untar(t *testing.T, from io.ReadCloser, dir string) map[string]*tar.Header 
 
 // kubeadmPod returns the container of kubeadm's manifest for a cluster with a new etcd, and a client that has every right there.
 func kubeadmPod(t *testing.T) (corev1.Container, *rest.Config) {
-	address, err := localkube.FreeAddress(0)
-	expect.NoError(t, err)
+	address := netip.MustParseAddrPort(testenv.ReserveAddress(t))
 	etcd := testenv.StartEtcd(t, testenv.WithMutualTLS()).Transport()
 	cluster := &kubeadm.InitConfiguration{
 		NodeRegistration: kubeadm.NodeRegistrationOptions{Name: "node"},
 		// The server only writes this address into its Endpoints, which refuse a loopback one.
-		LocalAPIEndpoint: kubeadm.APIEndpoint{AdvertiseAddress: "192.0.2.1", BindPort: int32(address.Port)},
+		LocalAPIEndpoint: kubeadm.APIEndpoint{AdvertiseAddress: "192.0.2.1", BindPort: int32(address.Port())},
 		ClusterConfiguration: kubeadm.ClusterConfiguration{
 			CertificatesDir: t.TempDir(), EncryptionAlgorithm: kubeadm.EncryptionAlgorithmECDSAP256,
 			Networking: kubeadm.Networking{ServiceSubnet: "10.96.0.0/12", DNSDomain: "cluster.local"},

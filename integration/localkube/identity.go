@@ -4,7 +4,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
-	"net"
 
 	"k8s.io/client-go/rest"
 )
@@ -34,14 +33,4 @@ func (i *Identity) TokenOf(user string) string {
 // RESTConfig returns the configuration of a client with every right and no rate limit.
 func (i *Identity) RESTConfig() *rest.Config {
 	return &rest.Config{Host: i.URL, BearerToken: i.Token, QPS: -1, TLSClientConfig: rest.TLSClientConfig{CAData: i.Certificate}}
-}
-
-// FreeAddress returns a loopback address with the port, if that is free. For 0, which the server
-// takes to mean no port at all, it picks one.
-func FreeAddress(port int) (*net.TCPAddr, error) {
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port})
-	if err != nil {
-		return nil, err
-	}
-	return listener.Addr().(*net.TCPAddr), listener.Close()
 }

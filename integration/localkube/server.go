@@ -3,7 +3,6 @@ package localkube
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -18,6 +17,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/crowsnest/crowsnest/integration/ports"
 )
 
 // Config says which server to start.
@@ -49,6 +50,7 @@ type Server struct {
 
 	process *os.Process
 	dir     string
+	port    *ports.Reservation // nil if the caller chose the address
 	exited  chan struct{}
 	exitErr error // set before exited is closed
 }
@@ -68,29 +70,34 @@ func Start(ctx context.Context, config Config) (*Server, error) {
 
 // Launch is like Start, but returns before the server listens.
 func Launch(config Config) (_ *Server, err error) {
-	if config.Identity == nil {
-		address, err := FreeAddress(0)
+	s := &Server{exited: make(chan struct{})}
+	defer func() {
 		if err != nil {
+			s.release()
+		}
+	}()
+	if config.Identity == nil {
+		if s.port, err = ports.Reserve(); err != nil {
 			return nil, err
 		}
-		if config.Identity, err = NewIdentity(address.String()); err != nil {
+		if config.Identity, err = NewIdentity(s.port.Address.String()); err != nil {
 			return nil, err
 		}
 	}
-	s := &Server{Identity: *config.Identity, exited: make(chan struct{})}
+	s.Identity = *config.Identity
 	if s.Client, err = rest.HTTPClientFor(s.RESTConfig()); err != nil {
 		return nil, err
 	}
-	if s.dir = config.Dir; s.dir == "" {
+	if config.Dir == "" {
 		s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-")
-	} else {
-		err = os.MkdirAll(s.dir, 0o700)
+	} else if err = os.MkdirAll(config.Dir, 0o700); err == nil {
+		s.dir = config.Dir
 	}
 	if err != nil {
 		return nil, err
 	}
 	if err := s.spawn(config); err != nil {
-		return nil, errors.Join(err, os.RemoveAll(s.dir))
+		return nil, err
 	}
 	return s, nil
 }
@@ -155,5 +162,12 @@ func (s *Server) end(signal os.Signal) {
 	overdue := time.AfterFunc(2*time.Minute, func() { _ = s.process.Kill() })
 	defer overdue.Stop()
 	<-s.exited
+	s.release()
+}
+
+func (s *Server) release() {
 	_ = os.RemoveAll(s.dir)
+	if s.port != nil {
+		_ = s.port.Close()
+	}
 }

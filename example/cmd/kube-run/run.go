@@ -11,6 +11,7 @@ import (
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 	"github.com/crowsnest/crowsnest/integration/localkube"
+	"github.com/crowsnest/crowsnest/integration/ports"
 )
 
 // run serves until ctx ends or the server exits.
@@ -27,7 +28,15 @@ func run(ctx context.Context, o options, serverFlags []string, out io.Writer) (e
 		return err
 	}
 	defer release(dir)
-	address, err := localkube.FreeAddress(o.port)
+	if o.port == 0 { // The server would take this to mean no port at all.
+		reserved, err := ports.Reserve()
+		if err != nil {
+			return err
+		}
+		defer release(reserved)
+		o.port = reserved.Address.Port
+	}
+	address, err := ports.Probe(o.port)
 	if err != nil {
 		return fmt.Errorf("%w (--secure-port chooses another port; 0 picks a free one)", err)
 	}

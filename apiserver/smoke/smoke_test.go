@@ -95,8 +95,10 @@ func start(ctx context.Context, t *testing.T, etcd string, crowsnest bool) *loca
 			t.Logf("the end of the server's log:\n%s", text[max(len(text)-8000, 0):])
 		}
 	})
+	identity, err := localkube.NewIdentity(testenv.ReserveAddress(t))
+	expect.NoError(t, err)
 	server, err := localkube.Start(ctx, localkube.Config{
-		Binary: binary, Etcd: etcd, Crowsnest: crowsnest, Log: log, Flags: []string{"--crowsnest-memory-budget=48Mi"},
+		Binary: binary, Etcd: etcd, Crowsnest: crowsnest, Identity: identity, Log: log, Flags: []string{"--crowsnest-memory-budget=48Mi"},
 	})
 	expect.NoError(t, err)
 	t.Cleanup(server.Kill)

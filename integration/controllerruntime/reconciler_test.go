@@ -119,10 +119,17 @@ func TestAReconcilerWithAnOwnerIndex(t *testing.T) {
 
 	// A type that was not chosen has client-go's informer.
 	expect.NoError(t, mgr.GetClient().List(ctx, &apiextensionsv1.CustomResourceDefinitionList{}))
-	watches := func(resource string) int {
+	open := regexp.MustCompile(`apiserver_longrunning_requests.*,resource="(\w+)".*"WATCH".* (\d+)`)
+	testenv.Eventually(t, func() error {
 		body, err := discovery.NewDiscoveryClientForConfigOrDie(loopback).RESTClient().Get().AbsPath("/metrics").DoRaw(ctx)
-		expect.NoError(t, err)
-		return len(regexp.MustCompile(`apiserver_longrunning_requests.*resource="`+resource+`".*"WATCH"`).FindAll(body, -1))
-	}
-	expect.Equal(t, "watches of definitions, Harbors and Ships", []int{watches("customresourcedefinitions"), watches("harbors"), watches("ships")}, []int{1, 0, 0})
+		var watches []string
+		for _, series := range open.FindAllStringSubmatch(string(body), -1) {
+			watches = append(watches, series[2]+" of "+series[1])
+		}
+		// The other one is the server's own.
+		if want := []string{"2 of customresourcedefinitions"}; !slices.Equal(watches, want) {
+			return errors.Join(err, fmt.Errorf("the watches over HTTP are %q, want %q", watches, want))
+		}
+		return nil
+	})
 }

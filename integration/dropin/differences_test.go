@@ -224,7 +224,7 @@ func arrange(t *testing.T, when situation) (theirs, ours *podServer) {
 		})
 	}
 	catchUp := func() {
-		theirs.await(t, allPods)
+		theirs.filled(t).await(t, allPods)
 		ours.await(t, allPods)
 	}
 	switch when {

@@ -1,7 +1,6 @@
 package dropin
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -13,8 +12,6 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/feature"
 	"sigs.k8s.io/yaml"
 
 	"github.com/crowsnest/crowsnest/cacher"
@@ -92,13 +89,6 @@ func TestStockSeries(t *testing.T) {
 			s := startPods(t, b, etcd.Transport(), func(s *podSetup) {
 				s.etcd.StorageConfig.CountMetricPollPeriod = 100 * time.Millisecond
 			}).filled(t)
-			// Stock refuses a watch-list until it has learnt etcd's version, which it asks for in the background.
-			testenv.Eventually(t, func() error {
-				if !feature.DefaultFeatureSupportChecker.Supports(storage.RequestWatchProgress) {
-					return errors.New("etcd's version is not known yet")
-				}
-				return nil
-			})
 			everydayWork(t, s, etcd)
 			testenv.Eventually(t, func() error {
 				if diff := cmp.Diff(slices.Sorted(slices.Values(want)), moved(s.scrape(t))); diff != "" {

@@ -3,6 +3,7 @@ package dropin
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
 	"slices"
@@ -32,6 +33,7 @@ import (
 	genericapiserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/options"
 	"k8s.io/apiserver/pkg/storage"
+	"k8s.io/apiserver/pkg/storage/feature"
 	"k8s.io/apiserver/pkg/storage/names"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/util/compatibility"
@@ -152,10 +154,17 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	return s
 }
 
-// filled waits until the cache serves.
+// filled waits until the cache serves, and until the process has learnt etcd's version, which it asks for
+// in the background. Before that, stock refuses watch-lists, and consistent lists are priced as reads of etcd.
 func (s *podServer) filled(t *testing.T) *podServer {
 	t.Helper()
 	s.await(t, allPods+"?resourceVersion=0")
+	testenv.Eventually(t, func() error {
+		if !feature.DefaultFeatureSupportChecker.Supports(storage.RequestWatchProgress) {
+			return errors.New("etcd's version is not known yet")
+		}
+		return nil
+	})
 	return s
 }
 

@@ -56,15 +56,6 @@ func startMetered(t *testing.T, b backend) metered {
 	seedBatches(etcd)
 	beforeFill := etcd.WriteElsewhere(1) - 1
 	s := startPods(t, b, etcd.Transport(), func(s *podSetup) { s.etcd.StorageConfig.CountMetricPollPeriod = 0 }).filled(t)
-	// Stock refuses a watch-list until it has learnt etcd's version.
-	testenv.Eventually(t, func() error {
-		watchesOpened.Add(1)
-		a, err := s.read(t.Context(), get(podsIn("none")+watchList))
-		if err == nil && !strings.Contains(a.Body, "BOOKMARK") {
-			err = fmt.Errorf("%v", a)
-		}
-		return err
-	})
 	return metered{s, beforeFill}
 }
 

@@ -94,8 +94,8 @@ func (c *cluster) startKubeAPIServer() *program.Process {
 		"--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group",
 		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
 	))
-	// The ConfigMap, which the replicas need, may be published after /readyz passes.
-	for _, path := range []string{"/readyz", "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"} {
+	// The namespace, and the ConfigMap that the replicas need, may be created after /readyz passes.
+	for _, path := range []string{"/readyz", "/api/v1/namespaces/default", "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"} {
 		server.Until(t, func() error { return wantStatus(c.admin.Config(), path, http.StatusOK) })
 	}
 	return server

@@ -3,6 +3,7 @@ package localkube
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -17,8 +18,6 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
-
-	"github.com/crowsnest/crowsnest/integration/ports"
 )
 
 // Config says which server to start.
@@ -27,7 +26,7 @@ type Config struct {
 	// Etcd is a client URL.
 	Etcd      string
 	Crowsnest bool
-	// Identity is made up if it is nil.
+	// Identity says where it listens. The caller keeps others off that address; see package ports.
 	Identity *Identity
 	// Dir is a folder to make for the credentials, which is removed with the server. If it is empty, a temporary one is used.
 	Dir string
@@ -50,7 +49,6 @@ type Server struct {
 
 	process *os.Process
 	dir     string
-	port    *ports.Reservation // nil if the caller chose the address
 	exited  chan struct{}
 	exitErr error // set before exited is closed
 }
@@ -70,34 +68,20 @@ func Start(ctx context.Context, config Config) (*Server, error) {
 
 // Launch is like Start, but returns before the server listens.
 func Launch(config Config) (_ *Server, err error) {
-	s := &Server{exited: make(chan struct{})}
-	defer func() {
-		if err != nil {
-			s.release()
-		}
-	}()
-	if config.Identity == nil {
-		if s.port, err = ports.Reserve(); err != nil {
-			return nil, err
-		}
-		if config.Identity, err = NewIdentity(s.port.Address.String()); err != nil {
-			return nil, err
-		}
-	}
-	s.Identity = *config.Identity
+	s := &Server{Identity: *config.Identity, exited: make(chan struct{})}
 	if s.Client, err = rest.HTTPClientFor(s.RESTConfig()); err != nil {
 		return nil, err
 	}
-	if config.Dir == "" {
+	if s.dir = config.Dir; s.dir == "" {
 		s.dir, err = os.MkdirTemp("", "crowsnest-apiserver-")
-	} else if err = os.MkdirAll(config.Dir, 0o700); err == nil {
-		s.dir = config.Dir
+	} else {
+		err = os.MkdirAll(s.dir, 0o700)
 	}
 	if err != nil {
 		return nil, err
 	}
 	if err := s.spawn(config); err != nil {
-		return nil, err
+		return nil, errors.Join(err, os.RemoveAll(s.dir))
 	}
 	return s, nil
 }
@@ -162,12 +146,5 @@ func (s *Server) end(signal os.Signal) {
 	overdue := time.AfterFunc(2*time.Minute, func() { _ = s.process.Kill() })
 	defer overdue.Stop()
 	<-s.exited
-	s.release()
-}
-
-func (s *Server) release() {
 	_ = os.RemoveAll(s.dir)
-	if s.port != nil {
-		_ = s.port.Close()
-	}
 }

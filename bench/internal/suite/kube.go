@@ -19,6 +19,7 @@ import (
 	"github.com/crowsnest/crowsnest/bench/internal/report"
 	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/localkube"
+	"github.com/crowsnest/crowsnest/integration/ports"
 )
 
 // runWhole takes the steps against a kube-apiserver, which is then the subject.
@@ -26,12 +27,20 @@ func (t *trial) runWhole() (err error) {
 	if err := t.ask("PassRevision", None(false), &t.beforeStart); err != nil {
 		return err
 	}
-	ctx, crowsnest := context.Background(), t.kubeConfig().Crowsnest
-	if t.kube, err = localkube.Start(ctx, t.kubeConfig()); err != nil {
+	port, err := ports.Reserve()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = port.Close() }()
+	ctx, config := context.Background(), t.kubeConfig()
+	if config.Identity, err = localkube.NewIdentity(port.Address.String()); err != nil {
+		return err
+	}
+	if t.kube, err = localkube.Start(ctx, config); err != nil {
 		return fmt.Errorf("starting kube-apiserver: %w", err)
 	}
 	defer func() { t.kube.Kill() }()
-	if _, err := t.kube.Get(ctx, cacher.StatusPath); crowsnest && err != nil || !crowsnest && !apierrors.IsNotFound(err) {
+	if _, err := t.kube.Get(ctx, cacher.StatusPath); config.Crowsnest && err != nil || !config.Crowsnest && !apierrors.IsNotFound(err) {
 		return fmt.Errorf("the server is not on the right cache: %s gave the error %v", cacher.StatusPath, err)
 	}
 	if t.Dataset.Shape == dataset.Unstructured {

@@ -77,6 +77,11 @@ func copyAPIExtensions(t *testing.T) scratch {
 	s.requireCrowsnest(s.root)
 	write(t, s.path("pkg/cmd/server/testing/crowsnest.go"), read(t, "testdata/apiextensions.go"))
 	s.insertBefore("pkg/cmd/server/testing/testserver.go", "config.Complete()", "defer useCrowsnest(t, config, &result)()")
+	write(t, s.path("pkg/apiserver/definitions.go"), read(t, "testdata/definitions.go"))
+	const handler = "pkg/apiserver/customresource_handler.go"
+	s.insertBefore(handler, "crd := obj.(", "defer noteHandled(obj.(runtime.Object))")
+	s.insertBefore(handler, "newCRD := newObj.(", "defer noteHandled(newObj.(runtime.Object))")
+	s.insertBefore("pkg/apiserver/apiserver.go", "NewStatusREST(", "customResourceDefinitionStorage.AfterUpdate = awaitHandled")
 	// Upstream's servers call a fixed address, in the hope that nothing listens there.
 	const nobody = "http://127.1.2.3:12345"
 	editLine(t, s.path("test/integration/fixtures/server.go"), nobody, func(line string) string {

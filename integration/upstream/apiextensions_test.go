@@ -81,7 +81,10 @@ func copyAPIExtensions(t *testing.T) scratch {
 	const handler = "pkg/apiserver/customresource_handler.go"
 	s.insertBefore(handler, "crd := obj.(", "defer noteHandled(obj.(runtime.Object))")
 	s.insertBefore(handler, "newCRD := newObj.(", "defer noteHandled(newObj.(runtime.Object))")
-	s.insertBefore("pkg/apiserver/apiserver.go", "NewStatusREST(", "customResourceDefinitionStorage.AfterUpdate = awaitHandled")
+	// The status registry has copied the store by then, so the server's own controllers do not wait.
+	editLine(t, s.path("pkg/apiserver/apiserver.go"), "NewStatusREST(", func(line string) string {
+		return line + "\ncustomResourceDefinitionStorage.AfterUpdate = awaitHandled"
+	})
 	// Upstream's servers call a fixed address, in the hope that nothing listens there.
 	const nobody = "http://127.1.2.3:12345"
 	editLine(t, s.path("test/integration/fixtures/server.go"), nobody, func(line string) string {

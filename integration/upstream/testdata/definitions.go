@@ -2,7 +2,8 @@
 //
 // Several tests take the update of a definition to be in force when it returns, although the server's handler learns
 // of it from an informer (https://github.com/kubernetes/kubernetes/issues/137951). On stock, their next get tends to
-// hide that race by waiting for a progress notice. Here the update waits for the handler.
+// hide that race by waiting for a progress notice. Here the update waits for the handler. The cache of definitions
+// is then current too, so it falls to the other suites to catch a stale read after a write.
 
 package apiserver
 

@@ -148,9 +148,14 @@ func TestAClientThatStopsReadingLosesItsSeatsAndItsTurn(t *testing.T) {
 		via  *server
 		user string
 	}{{s.server, "owner"}, {s.server, "auditor"}, {http1, "auditor"}} {
-		// On a busy machine the time can be up before the first byte.
-		for seconds, code := 1, 0; code != http.StatusOK; seconds *= 2 {
-			h, body, err := c.via.send(t.Context(), get(fmt.Sprintf("%s?timeout=%ds&user=%s", allPods, seconds, c.user)))
+		// On a busy machine the time can be up before the first byte. That gives 504, or, as on stock,
+		// a reset if the handler has written what the server has yet to send.
+		for timeout, code := time.Second, 0; code != http.StatusOK; timeout *= 2 {
+			deadline := time.Now().Add(timeout)
+			h, body, err := c.via.send(t.Context(), get(fmt.Sprintf("%s?timeout=%s&user=%s", allPods, timeout, c.user)))
+			if err != nil && time.Now().After(deadline) {
+				continue
+			}
 			expect.NoError(t, err)
 			defer func() { _ = body.Close() }()
 			code = h.Code

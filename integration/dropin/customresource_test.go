@@ -99,6 +99,8 @@ func startCrateServerOn(t *testing.T, proxy *testenv.Proxy, webhook *webhook, op
 	expect.NoError(t, err)
 	// It holds only the informer that finds webhooks behind Services.
 	config.GenericConfig.SharedInformerFactory = nil
+	// Some tests leave a list unread while they wait for a new storage to fill.
+	config.GenericConfig.RequestTimeout = 5 * testenv.Timeout
 
 	s.cache, err = cacher.Install(&config.GenericConfig.Config, append(opts, func(s *settings.Settings) { s.EncodedIdle = 200 * time.Millisecond })...)
 	expect.NoError(t, err)

@@ -15,7 +15,8 @@ import (
 // TestMain looks for leaks among the library's goroutines only: API servers leave some of theirs behind.
 func TestMain(m *testing.M) {
 	testenv.CaptureLogs()
-	testenv.SetParallelism(8)
+	// Under the race detector, more would finish no sooner on two cores, and bring each request nearer to its deadline.
+	testenv.SetParallelism(4)
 	code := m.Run()
 	for deadline := time.Now().Add(testenv.Timeout / 4); code == 0; time.Sleep(20 * time.Millisecond) {
 		leaked := libraryGoroutines()

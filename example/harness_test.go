@@ -70,11 +70,14 @@ func launch(t *testing.T, o *server.Options) *instance {
 	return &instance{Server: s, client: client, ships: client.Resource(v1alpha1.Ships).Namespace("default"), stop: stop}
 }
 
-// start is launch, and then waits for readiness.
+// start is launch, and then waits for readiness, and until a read at resource version "0" sees the seeded ships.
 func start(t *testing.T, o *server.Options) *instance {
 	t.Helper()
 	s := launch(t, o)
 	expect.NoError(t, s.WaitReady(bounded(t)))
+	seeded, err := s.ships.List(t.Context(), metav1.ListOptions{})
+	expect.NoError(t, err)
+	s.shipNames(t, metav1.ListOptions{ResourceVersion: seeded.GetResourceVersion()})
 	return s
 }
 

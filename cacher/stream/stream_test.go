@@ -143,11 +143,11 @@ func TestAPositionThatIsGoneResetsOnlyItsResource(t *testing.T) {
 	f.pods.MustCreate(t, testenv.Pod("ns/a"))
 	s := f.serve(t, stream.Config{})
 	id := lastID(s.open(t, "", podsPath, buoysPath).expect(t, "0 ADDED a", "0 SYNCED", "1 SYNCED"))
-	f.etcd.Seed(f.buoys.Resource, []*example.Pod{testenv.Pod("/red")})
+	gone := f.etcd.Seed(f.buoys.Resource, []*example.Pod{testenv.Pod("/red")})
 	for range 20 {
 		f.pods.MustUpdate(t, "ns/a", testenv.Touch)
-		f.pods.MustList(t, testenv.Query{})
 	}
+	f.pods.AwaitExpired(t, gone)
 	c := s.open(t, id, podsPath, buoysPath)
 	c.expect(t, "0 RESET", "0 ADDED a", "0 SYNCED", "1 ADDED red")
 	f.pods.MustUpdate(t, "ns/a", testenv.Touch)

@@ -83,7 +83,8 @@ func TestASubscriberThatFallsOutOfHistoryConverges(t *testing.T) {
 		func() {
 			stall.Lock()
 			defer stall.Unlock()
-			for range 200 {
+			// A stalled watch can hold 256 events that history has dropped.
+			for range 300 {
 				switch id := fmt.Sprintf("ns/p%d", random.IntN(30)); {
 				case !exists[id]:
 					f.store.MustCreate(t, testenv.Pod(id))
@@ -95,6 +96,7 @@ func TestASubscriberThatFallsOutOfHistoryConverges(t *testing.T) {
 					f.store.MustUpdate(t, id, testenv.Touch)
 				}
 			}
+			f.store.AwaitExpired(t, f.etcd.Revision()-20)
 		}()
 		m.await(f.etcd.State(f.pods, 0))
 	}

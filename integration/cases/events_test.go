@@ -204,7 +204,7 @@ func TestUnresumableWatchDoesNotSaySo(t *testing.T) {
 	informer.Disconnect()
 	awaitWatchers(t, r, 0)
 	deleted := testenv.Revision(r.MustDelete(t, "ns/x"))
-	awaitExpired(t, r.Store, seen)
+	r.AwaitExpired(t, seen)
 	s.etcd.Compact(deleted)
 
 	status := r.MustWatch(t, testenv.From(seen)).ExpectError(t, http.StatusGone)

@@ -2,13 +2,11 @@ package cases
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/apis/example"
 
 	"github.com/crowsnest/crowsnest/cacher"
@@ -115,19 +113,6 @@ func awaitCached(t *testing.T, store *testenv.Store, revision int64) {
 			err = fmt.Errorf("the cache is at revision %s, want %d", list.ResourceVersion, revision)
 		}
 		return err
-	})
-}
-
-// awaitExpired waits until history no longer reaches back to a revision that changes follow.
-func awaitExpired(t *testing.T, store *testenv.Store, revision int64) {
-	t.Helper()
-	testenv.Eventually(t, func() error {
-		probe := store.MustWatch(t, testenv.From(revision))
-		defer probe.Stop()
-		if _, err := probe.Next(); !apierrors.IsResourceExpired(err) {
-			return errors.Join(fmt.Errorf("history still reaches revision %d", revision), err)
-		}
-		return nil
 	})
 }
 

@@ -14,7 +14,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"go.uber.org/zap"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
 	"k8s.io/apiserver/pkg/registry/generic"
@@ -179,17 +178,9 @@ func (f *fixture) historyCompaction() storagetesting.Compaction {
 	return func(ctx context.Context, t *testing.T, resourceVersion string) {
 		revision := testenv.Revision(f.MustList(t, testenv.Query{RV: resourceVersion}))
 		compact(ctx, t, resourceVersion)
-		if !f.layer.cached {
-			return
+		if f.layer.cached {
+			f.AwaitExpired(t, revision-1)
 		}
-		testenv.Eventually(t, func() error {
-			stream := f.MustWatch(t, testenv.From(revision-1))
-			defer stream.Stop()
-			if event, err := stream.Next(); !apierrors.IsResourceExpired(err) {
-				return fmt.Errorf("history still reaches revision %d: got %v, %v", revision, event.Type, err)
-			}
-			return nil
-		})
 	}
 }
 

@@ -254,14 +254,7 @@ func TestStalledWatchers(t *testing.T) {
 			etcd.Compact(last)
 			awaitCompaction(t, store, last)
 			if history < stalledEvents {
-				testenv.Eventually(t, func() error {
-					probe := store.MustWatch(t, testenv.From(last-2*int64(history)))
-					defer probe.Stop()
-					if event, err := probe.Next(); err == nil {
-						return fmt.Errorf("history still has %v", event)
-					}
-					return nil
-				})
+				store.AwaitExpired(t, last-2*int64(history))
 			}
 
 			for _, w := range watchers {

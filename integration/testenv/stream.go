@@ -73,6 +73,20 @@ func (s *Store) MustWatch(t testing.TB, q Query) Stream {
 	return stream
 }
 
+// AwaitExpired waits until a cache's history no longer reaches back to a revision that changes follow.
+// History is trimmed in the background, some time after it has outgrown its limits.
+func (s *Store) AwaitExpired(t testing.TB, revision int64) {
+	t.Helper()
+	Eventually(t, func() error {
+		probe := s.MustWatch(t, From(revision))
+		defer probe.Stop()
+		if _, err := probe.Next(); !apierrors.IsResourceExpired(err) {
+			return errors.Join(fmt.Errorf("history still reaches revision %d", revision), err)
+		}
+		return nil
+	})
+}
+
 // Next returns the next event. An error event comes back as an API error.
 func (s Stream) Next() (Event, error) {
 	select {

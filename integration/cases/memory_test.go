@@ -43,14 +43,27 @@ func TestALargeBacklogIsReadWithinTheBudget(t *testing.T) {
 	})
 	t.Run("after a broken stream", func(t *testing.T) {
 		s := newSoloScene(t)
+		decoding := s.transform()
 		r := s.open(cacher.WithMemoryBudget(budget), patient)
 		watchIncoming(t, r)
 		first, stream := s.etcd.Revision()+1, r.watchNow(t, testenv.Query{})
+		// History has room for a few dozen of these events, so the cache must not run ahead of the test.
+		var read atomic.Int64
+		read.Store(first - 1)
+		decoding.BeforeRead(func(string) error {
+			for read.Load() < r.status().Revision && t.Context().Err() == nil {
+				time.Sleep(time.Millisecond)
+			}
+			return nil
+		})
 		release := s.proxy.HoldNewWatches()
 		s.proxy.CutWatches()
 		last := write(s)
 		release()
-		expect.NoError(t, expectEveryRevision(stream, first, last))
+		for revision := first; revision <= last; revision++ {
+			expect.NoError(t, expectEveryRevision(stream, revision, revision))
+			read.Store(revision)
+		}
 		expect.AtMost(t, "bytes under the budget", budgeted(r.status().Memory), budget*5/4)
 	})
 }

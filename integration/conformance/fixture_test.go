@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"path"
 	"sync"
 	"sync/atomic"
@@ -279,36 +278,4 @@ func (f *fixture) setTransformerFailing(failing bool) {
 	if failing {
 		f.transformer.BeforeRead(func(string) error { return errCorrupt })
 	}
-}
-
-// unhurriedCreates is a store whose Create has no deadline, for a test that lends it the short
-// one of a watch and so would fail on a busy machine.
-type unhurriedCreates struct{ *fixture }
-
-func (u unhurriedCreates) Create(_ context.Context, key string, obj, out runtime.Object, ttl uint64) error {
-	return u.fixture.Create(u.ctx, key, obj, out, ttl)
-}
-
-// settled is for a test that fails if the cache is fresher than it has to be. Over a backend, the cache asks for
-// progress after each write, and more often after the first few. No answer may come after the test's next write.
-func (f *fixture) settled() visibleCreates {
-	store := visibleCreates{f}
-	for i := range 4 {
-		pod := testenv.Pod(fmt.Sprint("settling/", i))
-		expect.NoError(f.t, store.Create(f.ctx, f.Key(testenv.ID(pod)), pod, &example.Pod{}, 0))
-	}
-	return store
-}
-
-// visibleCreates is a store whose Create returns once reads at resource version "0" see it.
-type visibleCreates struct{ *fixture }
-
-func (v visibleCreates) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
-	if err := v.fixture.Create(ctx, key, obj, out, ttl); err != nil {
-		return err
-	}
-	testenv.Eventually(v.t, func() error {
-		return v.Get(ctx, key, storage.GetOptions{ResourceVersion: "0"}, &example.Pod{})
-	})
-	return nil
 }

@@ -57,7 +57,7 @@ func watchSemantics(run func(context.Context, *testing.T, storage.Interface)) up
 			// They also watch from revision 1, which is before the fill, as a new kine is at 2.
 			f.tuned(crowsnest.Backfill)
 		}
-		run(f.ctx, f.t, visibleCreates{f.unprompted().open()})
+		run(f.ctx, f.t, f.unprompted().open().delivering())
 	}
 	return u
 }
@@ -218,7 +218,7 @@ var watchTests = []upstreamTest{
 	watchSemantics(st.RunWatchSemanticInitialEventsExtended),
 	watchSemantics(st.RunWatchListMatchSingle),
 	test("RunTestWatchResync", func(f *fixture) {
-		st.RunTestWatchResync(f.ctx, f.t, f.open(), false, false, f.compaction(), nil, nil)
+		st.RunTestWatchResync(f.ctx, f.t, &lateCreates{fixture: f.open()}, false, false, f.compaction(), nil, nil)
 	}).on(etcd3Layer),
 
 	// These swap the transformer under a watch, or test options that only a cache sends to its store.

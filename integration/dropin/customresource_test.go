@@ -119,7 +119,7 @@ func TestCustomResources(t *testing.T) {
 	}
 	s := startCrateServer(t)
 	s.await(t, definitions)
-	goroutines, streams := len(libraryGoroutines()), s.proxy.Counts().WatchStreams
+	goroutines := restingGoroutines(t)
 
 	s.must(t, request{method: http.MethodPost, path: definitions, contentType: "application/yaml",
 		body: fmt.Sprintf(crateDefinition, s.webhook.URL, base64.StdEncoding.EncodeToString(s.webhook.caBundle()))})
@@ -151,8 +151,8 @@ func TestCustomResources(t *testing.T) {
 		switch now, series := libraryGoroutines(), s.scrape(t).named(`crowsnest_.*resource="crates"`); {
 		case len(now) > goroutines:
 			return fmt.Errorf("%d goroutines before the definition, and now:\n%s", goroutines, strings.Join(now, "\n\n"))
-		case s.proxy.Counts().WatchStreams > streams:
-			return fmt.Errorf("%d streams from etcd, and %d before the definition", s.proxy.Counts().WatchStreams, streams)
+		case s.proxy.Counts().WatchStreams > restingStreams:
+			return fmt.Errorf("%d streams from etcd, and %d before the definition", s.proxy.Counts().WatchStreams, restingStreams)
 		case len(series) > 0:
 			return fmt.Errorf("series left: %v", series)
 		case firstStore.Value() != nil:

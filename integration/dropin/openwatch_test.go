@@ -27,20 +27,6 @@ import (
 // eagerly suspends a watch at every chance.
 var eagerly = withCache(func(s *settings.Settings) { s.WatchSettle, s.WatchQuiet = time.Millisecond, time.Millisecond })
 
-// awaitStacks waits until so many of the library's goroutines are in each function. It is for a delegated test.
-func awaitStacks(t *testing.T, want map[string]int) {
-	t.Helper()
-	testenv.Eventually(t, func() error {
-		stacks := libraryGoroutines()
-		for function, n := range want {
-			if got := len(slices.DeleteFunc(slices.Clone(stacks), func(s string) bool { return !strings.Contains(s, function) })); got != n {
-				return fmt.Errorf("%d goroutines are in %s, want %d", got, function, n)
-			}
-		}
-		return nil
-	})
-}
-
 const inHandler, inRouters, suspended = "(*WatchServer).HandleHTTP", "go-restful", "AwaitWhileSuspended"
 
 func awaitSuspended(t *testing.T, b backend, n int) {

@@ -120,7 +120,7 @@ func TestStalledClientsHoldLittleAndDelayNobody(t *testing.T) {
 	// With this budget nothing is kept, so each client has only its own.
 	s := startPods(t, crowsnest, etcd.Transport(), converted.install, withCache(cacher.WithMemoryBudget(tinyBudget)))
 	s.await(t, "/readyz")
-	before, goroutines := liveHeap(), len(libraryGoroutines())
+	goroutines, before := restingGoroutines(t), liveHeap()
 
 	ctx, vanish := context.WithCancel(t.Context())
 	defer vanish()

@@ -1,0 +1,112 @@
+package conformance
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/apiserver/pkg/apis/example"
+	"k8s.io/apiserver/pkg/storage"
+
+	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/internal/expect"
+)
+
+// Some of upstream's tests take the speed of a store for granted. The stores in this file hold such a
+// test back until what it assumes is true, and change no answer.
+
+// unhurriedCreates is a store whose Create has no deadline, for a test that lends it the short
+// one of a watch and so would fail on a busy machine.
+type unhurriedCreates struct{ *fixture }
+
+func (u unhurriedCreates) Create(_ context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	return u.fixture.Create(u.ctx, key, obj, out, ttl)
+}
+
+// settled is for a test that fails if the cache is fresher than it has to be. Over a backend, the cache asks for
+// progress after each write, and more often after the first few. No answer may come after the test's next write.
+func (f *fixture) settled() visibleCreates {
+	store := visibleCreates{f}
+	for i := range 4 {
+		pod := testenv.Pod(fmt.Sprint("settling/", i))
+		expect.NoError(f.t, store.Create(f.ctx, f.Key(testenv.ID(pod)), pod, &example.Pod{}, 0))
+	}
+	return store
+}
+
+// visibleCreates is a store whose Create returns once reads at resource version "0" see it.
+type visibleCreates struct{ *fixture }
+
+func (v visibleCreates) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	if err := v.fixture.Create(ctx, key, obj, out, ttl); err != nil {
+		return err
+	}
+	testenv.Eventually(v.t, func() error {
+		return v.Get(ctx, key, storage.GetOptions{ResourceVersion: "0"}, &example.Pod{})
+	})
+	return nil
+}
+
+// deliveredCreates is for a test that gives an event 150 ms to arrive. Its Create returns once the watch
+// of the object's namespace, which nobody may be reading, has one more event waiting.
+type deliveredCreates struct {
+	visibleCreates
+	mu      sync.Mutex // guards watches
+	watches map[string]watch.Interface
+}
+
+func (f *fixture) delivering() *deliveredCreates {
+	return &deliveredCreates{visibleCreates: visibleCreates{f}, watches: map[string]watch.Interface{}}
+}
+
+func (d *deliveredCreates) Watch(ctx context.Context, key string, opts storage.ListOptions) (watch.Interface, error) {
+	w, err := d.fixture.Watch(ctx, key, opts)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.watches[key] = w
+	return w, err
+}
+
+func (d *deliveredCreates) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	d.mu.Lock()
+	w := d.watches[path.Dir(key)]
+	d.mu.Unlock()
+	if w == nil {
+		return d.visibleCreates.Create(ctx, key, obj, out, ttl)
+	}
+	waiting := len(w.ResultChan())
+	if err := d.visibleCreates.Create(ctx, key, obj, out, ttl); err != nil {
+		return err
+	}
+	testenv.Eventually(d.t, func() error {
+		if len(w.ResultChan()) == waiting {
+			return fmt.Errorf("the watch has no event for %s", key)
+		}
+		return nil
+	})
+	return nil
+}
+
+// lateCreates is for a test that gives dozens of watches 100 ms to reach etcd before it writes. A watch does not
+// show when it has, so the first Create after a Watch waits for a second.
+type lateCreates struct {
+	*fixture
+	watched atomic.Bool
+}
+
+func (l *lateCreates) Watch(ctx context.Context, key string, opts storage.ListOptions) (watch.Interface, error) {
+	l.watched.Store(true)
+	return l.fixture.Watch(ctx, key, opts)
+}
+
+func (l *lateCreates) Create(ctx context.Context, key string, obj, out runtime.Object, ttl uint64) error {
+	if l.watched.Swap(false) {
+		time.Sleep(time.Second)
+	}
+	return l.fixture.Create(ctx, key, obj, out, ttl)
+}

@@ -47,7 +47,7 @@ func TestALargeBacklogIsReadWithinTheBudget(t *testing.T) {
 		r := s.open(cacher.WithMemoryBudget(budget), patient)
 		watchIncoming(t, r)
 		first, stream := s.etcd.Revision()+1, r.watchNow(t, testenv.Query{})
-		// History has room for a few dozen of these events, so the cache must not run ahead of the test.
+		// History has room for about twenty of these events, so the cache must not run ahead of the test.
 		var read atomic.Int64
 		read.Store(first - 1)
 		decoding.BeforeRead(func(string) error {

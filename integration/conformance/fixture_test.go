@@ -143,15 +143,15 @@ func (f *fixture) record(client *kubernetes.Client) {
 	client.Kubernetes = f.recorder
 }
 
-// scanCounter counts the requests for a range of keys, streamed or not. A request for a count is none:
-// that is how a store asks kine for its revision until a watch has shown the release to be recent.
+// scanCounter counts the requests for a range of keys, streamed or not. It leaves out the empty range
+// by which a store asks kine for its revision until a watch has shown the release to be recent.
 type scanCounter struct {
 	clientv3.KV
 	scans *atomic.Int64
 }
 
 func (c scanCounter) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
-	if op := clientv3.OpGet(key, opts...); len(op.RangeBytes()) > 0 && !op.IsCountOnly() {
+	if end := string(clientv3.OpGet(key, opts...).RangeBytes()); end != "" && end != key+"!" {
 		c.scans.Add(1)
 	}
 	return c.KV.Get(ctx, key, opts...)

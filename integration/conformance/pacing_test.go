@@ -46,10 +46,9 @@ func (v visibleCreates) Create(ctx context.Context, key string, obj, out runtime
 	if err := v.fixture.Create(ctx, key, obj, out, ttl); err != nil {
 		return err
 	}
-	testenv.Eventually(v.t, func() error {
+	return testenv.Poll(func() error {
 		return v.Get(ctx, key, storage.GetOptions{ResourceVersion: "0"}, &example.Pod{})
 	})
-	return nil
 }
 
 // deliveredCreates is for a test that gives an event 150 ms to arrive. Its Create returns once the watch
@@ -83,13 +82,12 @@ func (d *deliveredCreates) Create(ctx context.Context, key string, obj, out runt
 	if err := d.visibleCreates.Create(ctx, key, obj, out, ttl); err != nil {
 		return err
 	}
-	testenv.Eventually(d.t, func() error {
+	return testenv.Poll(func() error {
 		if len(w.ResultChan()) == waiting {
 			return fmt.Errorf("the watch has no event for %s", key)
 		}
 		return nil
 	})
-	return nil
 }
 
 // lateCreates is for a test that gives dozens of watches 100 ms to reach etcd before it writes. A watch does not

@@ -218,6 +218,8 @@ var watchTests = []upstreamTest{
 	watchSemantics(st.RunWatchSemanticInitialEventsExtended),
 	watchSemantics(st.RunWatchListMatchSingle),
 	test("RunTestWatchResync", func(f *fixture) {
+		// The test expects no bookmarks, and kine sends progress every few seconds by default.
+		f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Hour))
 		st.RunTestWatchResync(f.ctx, f.t, &lateCreates{fixture: f.open()}, false, false, f.compaction(), nil, nil)
 	}).on(etcd3Layer),
 

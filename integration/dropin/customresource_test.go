@@ -152,7 +152,7 @@ func TestCustomResources(t *testing.T) {
 		case len(now) > goroutines:
 			return fmt.Errorf("%d goroutines before the definition, and now:\n%s", goroutines, strings.Join(now, "\n\n"))
 		case s.proxy.Counts().WatchStreams > restingStreams:
-			return fmt.Errorf("%d streams from etcd, and %d before the definition", s.proxy.Counts().WatchStreams, restingStreams)
+			return fmt.Errorf("%d streams from etcd, want %d", s.proxy.Counts().WatchStreams, restingStreams)
 		case len(series) > 0:
 			return fmt.Errorf("series left: %v", series)
 		case firstStore.Value() != nil:

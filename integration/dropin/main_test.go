@@ -46,11 +46,12 @@ func libraryGoroutines() (stacks []string) {
 	return stacks
 }
 
-// awaitStacks waits until so many of the library's goroutines are in each function. It is for a delegated test.
-func awaitStacks(t *testing.T, want map[string]int) {
+// awaitStacks waits until so many of the library's goroutines are in each function, and returns all
+// that it had at that moment. It is for a delegated test.
+func awaitStacks(t *testing.T, want map[string]int) (stacks []string) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
-		stacks := libraryGoroutines()
+		stacks = libraryGoroutines()
 		for function, n := range want {
 			if got := len(slices.DeleteFunc(slices.Clone(stacks), func(s string) bool { return !strings.Contains(s, function) })); got != n {
 				return fmt.Errorf("%d goroutines are in %s, want %d", got, function, n)
@@ -58,6 +59,7 @@ func awaitStacks(t *testing.T, want map[string]int) {
 		}
 		return nil
 	})
+	return stacks
 }
 
 // restingStreams is how many watch streams a server with one resource keeps on etcd: the cache's and the compactor's.
@@ -66,10 +68,9 @@ const restingStreams = 2
 // restingGoroutines counts the library's goroutines in such a server. It waits for those that may start after readiness.
 func restingGoroutines(t *testing.T) int {
 	t.Helper()
-	awaitStacks(t, map[string]int{
+	return len(awaitStacks(t, map[string]int{
 		"(*Watch).stream(": restingStreams, "(*settingsConn).Read(": 2, "pollStatus(": 1, "(*Scheduler).audit(": 1, "(*Cache).maintain(": 1,
-	})
-	return len(libraryGoroutines())
+	}))
 }
 
 // delegated makes the test parallel, and is otherwise testenv.Delegated. Metrics, goroutines and what is

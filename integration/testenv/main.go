@@ -54,14 +54,21 @@ func FindLeaks(allowed ...goleak.Option) error {
 // Eventually polls check until it returns nil, and fails the test with its last error after Timeout.
 func Eventually(t testing.TB, check func() error) {
 	t.Helper()
+	if err := Poll(check); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Poll is Eventually for code that does not know which subtest it runs in. It returns the error.
+func Poll(check func() error) error {
 	deadline := time.Now().Add(Timeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
 		err := check()
 		if err == nil {
-			return
+			return nil
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("still after %v: %v", Timeout, err)
+			return fmt.Errorf("still after %v: %w", Timeout, err)
 		}
 		time.Sleep(pause)
 	}

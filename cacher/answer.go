@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -110,23 +111,28 @@ type fallbacks struct {
 	// One resource may hold all places, as when its webhook hangs, so there is a spare for a resource
 	// that has no scan.
 	places, spare *semaphore.Weighted
+	// arriving keeps a resource's later scans from taking the places ahead of its first, which would then take the spare.
+	arriving sync.Mutex
 }
 
-func newFallbacks(limit int) fallbacks {
-	return fallbacks{limit: limit, places: semaphore.NewWeighted(int64(limit)), spare: semaphore.NewWeighted(int64(min(limit, 1)))}
+func newFallbacks(limit int) *fallbacks {
+	return &fallbacks{limit: limit, places: semaphore.NewWeighted(int64(limit)), spare: semaphore.NewWeighted(int64(min(limit, 1)))}
 }
 
 // take returns the function that gives the place back, or a 429 if there is none within patience.
 // own counts the resource's scans. Administrators and the loopback client need no place.
-func (f fallbacks) take(ctx context.Context, resource schema.GroupResource, own *atomic.Int64, patience time.Duration) (release func(), err error) {
+func (f *fallbacks) take(ctx context.Context, resource schema.GroupResource, own *atomic.Int64, patience time.Duration) (release func(), err error) {
 	if quota.Privileged(ctx) {
 		return func() {}, nil
 	}
 	waiting, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	place := f.places
-	switch first := own.Add(1) == 1; {
-	case f.places.TryAcquire(1):
+	f.arriving.Lock()
+	first, placed := own.Add(1) == 1, f.places.TryAcquire(1)
+	f.arriving.Unlock()
+	switch {
+	case placed:
 	case first && f.spare.TryAcquire(1):
 		place = f.spare
 	case f.limit == 0 || f.places.Acquire(waiting, 1) != nil:

@@ -35,7 +35,7 @@ type cached struct {
 	*lister
 	sessions *session.Runner
 
-	fallbacks fallbacks
+	fallbacks *fallbacks
 	scans     atomic.Int64 // that hold a place among the fallbacks
 	refusals  *clients.RefusalLog
 	server    *server

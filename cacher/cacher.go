@@ -26,7 +26,7 @@ type Cacher struct {
 	budget    *memory.Budget
 	meter     *memory.Meter
 	pool      etcd3.Pool
-	fallbacks fallbacks
+	fallbacks *fallbacks
 	refusals  *clients.RefusalLog
 	server    *server
 

@@ -93,6 +93,10 @@ func (b *backfill) awaitHistory(ctx context.Context, revision int64) error {
 	}
 	waiter := backfillWaiter{revision: revision, done: make(chan struct{})}
 	b.waiters.Add(waiter)
+	// A round may have ended since the look above, and the next would hold this client up for nothing.
+	if floor, _ := b.cache.HistoryFloor(); revision >= floor {
+		return nil
+	}
 	select {
 	case <-waiter.done:
 		return nil

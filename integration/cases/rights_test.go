@@ -20,9 +20,9 @@ import (
 )
 
 // newRestrictedScene is newScene with an etcd that lets replicas use the resource's keys and no others.
-func newRestrictedScene(t *testing.T) *scene {
+func newRestrictedScene(t *testing.T, opts ...testenv.EtcdOption) *scene {
 	t.Parallel()
-	etcd := testenv.StartEtcd(t, testenv.WithMutualTLS(), testenv.WithProgressInterval(100*time.Millisecond))
+	etcd := testenv.StartEtcd(t, append(opts, testenv.WithMutualTLS())...)
 	proxy := testenv.StartProxy(t, etcd.Members[0])
 	pods := testenv.NewResource(strings.ToLower(strings.ReplaceAll(t.Name(), "/", "-")), proxy.Transport())
 	etcd.RestrictTo(pods.EtcdKey("") + "/")
@@ -50,6 +50,10 @@ func (s *scene) awaitProgress(revision int64) {
 
 // https://github.com/kubernetes/kubernetes/issues/139220
 func TestUserWithRightsUnderOnePrefix(t *testing.T) {
+	t.Parallel()
+	if testenv.Delegated(t) {
+		return
+	}
 	for name, c := range map[string]struct {
 		statusDenied, compacting bool
 		denials                  int
@@ -59,7 +63,9 @@ func TestUserWithRightsUnderOnePrefix(t *testing.T) {
 		"compaction denied": {compacting: true, denials: 1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newRestrictedScene(t)
+			s := newRestrictedScene(t, testenv.WithProgressInterval(100*time.Millisecond))
+			denials := func() []string { return testenv.Logged(s.proxy.Endpoint(), "permission denied") }
+			earlier := len(denials()) // of a test that had the same port
 			if c.statusDenied {
 				s.proxy.DenyStatus()
 			}
@@ -98,7 +104,7 @@ func TestUserWithRightsUnderOnePrefix(t *testing.T) {
 			if !c.compacting {
 				expect.Equal(t, "requests outside the prefix with compaction off", outside.Load(), 0)
 			}
-			if lines := testenv.Logged(s.proxy.Endpoint(), "permission denied"); len(lines) != c.denials {
+			if lines := denials()[earlier:]; len(lines) != c.denials {
 				t.Errorf("want %d log lines that name etcd and its refusal, got %q", c.denials, lines)
 			}
 		})

@@ -97,7 +97,8 @@ func awaitCompactor(t *testing.T, etcd *testenv.Etcd, stores ...storage.Interfac
 func TestCompactsBesideStock(t *testing.T) {
 	onBothLayers(t, func(t *testing.T, l layer) {
 		etcd := testenv.StartEtcd(t)
-		announcements := etcd.Client.Watch(t.Context(), "compact_rev_key", clientv3.WithRev(1))
+		// A watch from an earlier revision would have to catch up, and a compaction could end it first.
+		announcements := etcd.Client.Watch(t.Context(), testenv.CompactKey, clientv3.WithRev(etcd.Revision()+1))
 		pods := testenv.Pods(etcd.Transport())
 		pods.Config.CompactionInterval = 100 * time.Millisecond
 

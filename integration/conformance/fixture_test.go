@@ -99,15 +99,13 @@ func (f *fixture) unprompted() *fixture {
 	return f.tuned(func(s *settings.Settings) { s.Heartbeat = time.Hour })
 }
 
-// notified makes etcd send progress notifications of its own accord within a test's patience.
-func (f *fixture) notified() *fixture {
-	f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Second))
-	return f
-}
-
 func (f *fixture) open() *fixture {
 	f.etcd = testenv.StartEtcd(f.t, f.etcdOptions...)
-	f.resource.Config.Transport = f.etcd.Transport()
+	return f.openOn(f.etcd.Transport())
+}
+
+func (f *fixture) openOn(transport storagebackend.TransportConfig) *fixture {
+	f.resource.Config.Transport = transport
 	if f.layer.name == backendLayer.name {
 		f.Store = crowsnest.Open(f.t, f.resource, append(f.options, cacher.WithBackend(f.openStock))...)
 	} else if f.layer.cached {

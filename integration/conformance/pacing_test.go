@@ -6,6 +6,7 @@ import (
 	"path"
 	"sync"
 	"sync/atomic"
+	"testing"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/integration/testenv"
-	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Some of upstream's tests take the speed of a store for granted. The stores in this file hold such a
@@ -28,15 +28,31 @@ func (u unhurriedCreates) Create(_ context.Context, key string, obj, out runtime
 	return u.fixture.Create(u.ctx, key, obj, out, ttl)
 }
 
-// settled is for a test that fails if the cache is fresher than it has to be. Over a backend, the cache asks for
-// progress after each write, and more often after the first few. No answer may come after the test's next write.
-func (f *fixture) settled() visibleCreates {
-	store := visibleCreates{f}
-	for i := range 4 {
-		pod := testenv.Pod(fmt.Sprint("settling/", i))
-		expect.NoError(f.t, store.Create(f.ctx, f.Key(testenv.ID(pod)), pod, &example.Pod{}, 0))
+// heldProgress is for a test that fails if the cache is fresher than it has to be. A request for progress can reach
+// etcd after the test's next write, so from each write on the cache hears nothing until a consistent list needs it.
+type heldProgress struct {
+	*fixture
+	proxy   *testenv.Proxy
+	release func()
+}
+
+func (f *fixture) openHoldingProgress() *heldProgress {
+	f.etcd = testenv.StartEtcd(f.t, f.etcdOptions...)
+	proxy := testenv.StartProxy(f.t, f.etcd.Members[0])
+	return &heldProgress{f.openOn(proxy.Transport()), proxy, func() {}}
+}
+
+func (h *heldProgress) writeElsewhere(ctx context.Context, t *testing.T) int64 {
+	h.release()
+	h.release = h.proxy.HoldWatches()
+	return h.increaseRV()(ctx, t)
+}
+
+func (h *heldProgress) GetList(ctx context.Context, key string, opts storage.ListOptions, list runtime.Object) error {
+	if opts.ResourceVersion == "" {
+		h.release()
 	}
-	return store
+	return h.fixture.GetList(ctx, key, opts, list)
 }
 
 // visibleCreates is a store whose Create returns once reads at resource version "0" see it.

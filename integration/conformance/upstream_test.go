@@ -38,6 +38,7 @@ type upstreamTest struct {
 	name, variant string
 	only          string // a layer's name, if the test is not for both
 	setsGate      bool   // feature gates are global, so nothing else may run meanwhile
+	delegated     bool   // it needs a process of its own
 	run           func(*fixture)
 }
 
@@ -60,6 +61,14 @@ func watchSemantics(run func(context.Context, *testing.T, storage.Interface)) up
 		run(f.ctx, f.t, f.unprompted().open().delivering())
 	}
 	return u
+}
+
+// notified is test with an etcd that sends progress notifications of its own accord, within the function's patience.
+func notified(name string, run func(*fixture)) upstreamTest {
+	return upstreamTest{name: name, delegated: true, run: func(f *fixture) {
+		f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Second))
+		run(f)
+	}}
 }
 
 func (u upstreamTest) on(l layer) upstreamTest        { u.only = l.name; return u }
@@ -127,7 +136,8 @@ var readTests = []upstreamTest{
 		st.RunTestList(f.ctx, f.t, f, f.compaction(), f.layer.cached, f.recorder)
 	}),
 	test("RunTestConsistentList", func(f *fixture) {
-		st.RunTestConsistentList(f.ctx, f.t, f.unprompted().open().settled(), f.increaseRV(), f.layer.cached, true, f.layer.cached)
+		store := f.unprompted().openHoldingProgress()
+		st.RunTestConsistentList(f.ctx, f.t, store, store.writeElsewhere, f.layer.cached, true, f.layer.cached)
 	}),
 	test("RunTestGetListNonRecursive", func(f *fixture) { st.RunTestGetListNonRecursive(f.ctx, f.t, f.open().increaseRV(), f) }),
 	plain(st.RunTestGetListRecursivePrefix),
@@ -207,19 +217,21 @@ var watchTests = []upstreamTest{
 		f.resource.Prefix, f.resource.Config.Prefix, f.resource.ClusterScoped = "/pods", "/custom/prefix", true
 		st.RunTestWatchDeleteEventObjectHaveLatestRV(f.ctx, f.t, f.open(), false, true, nil)
 	}).as("without previous values, cluster-scoped"),
-	test("RunTestWatchDispatchBookmarkEvents", func(f *fixture) {
-		st.RunTestWatchDispatchBookmarkEvents(f.ctx, f.t, f.notified().open(), f.layer.cached)
+	notified("RunTestWatchDispatchBookmarkEvents", func(f *fixture) {
+		st.RunTestWatchDispatchBookmarkEvents(f.ctx, f.t, f.open(), f.layer.cached)
 	}),
 	test("RunTestOptionalWatchBookmarksWithCorrectResourceVersion", func(f *fixture) {
-		st.RunTestOptionalWatchBookmarksWithCorrectResourceVersion(f.ctx, f.t, unhurriedCreates{f.open()})
+		st.RunTestOptionalWatchBookmarksWithCorrectResourceVersion(f.ctx, f.t, unhurriedCreates{f.tuned(frequentBookmarks).open()})
 	}).on(cacherLayer),
 	plain(st.RunSendInitialEventsBackwardCompatibility),
 	watchSemantics(st.RunWatchSemantics),
 	watchSemantics(st.RunWatchSemanticInitialEventsExtended),
 	watchSemantics(st.RunWatchListMatchSingle),
 	test("RunTestWatchResync", func(f *fixture) {
-		// The test expects no bookmarks, and kine sends progress every few seconds by default.
-		f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Hour))
+		if testenv.OnKine() {
+			// The test expects no bookmarks, and kine sends progress every few seconds by default.
+			f.etcdOptions = append(f.etcdOptions, testenv.WithProgressInterval(time.Hour))
+		}
 		st.RunTestWatchResync(f.ctx, f.t, &lateCreates{fixture: f.open()}, false, false, f.compaction(), nil, nil)
 	}).on(etcd3Layer),
 
@@ -231,8 +243,8 @@ var watchTests = []upstreamTest{
 	test("RunTestWatchWithUnsafeDelete", func(f *fixture) {
 		st.RunTestWatchWithUnsafeDelete(f.ctx, f.t, f.open(), errCorrupt)
 	}).on(etcd3Layer),
-	test("RunOptionalTestProgressNotify", func(f *fixture) {
-		st.RunOptionalTestProgressNotify(f.ctx, f.t, f.notified().open(), f.increaseRV())
+	notified("RunOptionalTestProgressNotify", func(f *fixture) {
+		st.RunOptionalTestProgressNotify(f.ctx, f.t, f.open(), f.increaseRV())
 	}).on(etcd3Layer),
 	test("RunTestWatchWithoutPrevKVReverseError", func(f *fixture) {
 		errKey := errors.New("not a key of this resource")
@@ -250,7 +262,12 @@ var watchTests = []upstreamTest{
 
 var modelTests = []upstreamTest{
 	test("RunTestCorrectness", func(f *fixture) {
-		correctness.RunTestCorrectness(f.ctx, f.t, f.open(), f.resource.Config.Prefix, f.resource.Key, f.compaction())
+		compact := f.open().compaction()
+		correctness.RunTestCorrectness(f.ctx, f.t, f, f.resource.Config.Prefix, f.resource.Key, func(ctx context.Context, t *testing.T, resourceVersion string) {
+			// The model allows no list from before a compaction, even at "0", so the cache has to be past it.
+			f.MustList(t, testenv.Query{})
+			compact(ctx, t, resourceVersion)
+		})
 	}),
 }
 
@@ -268,6 +285,10 @@ func TestUpstream(t *testing.T) {
 			t.Run(path.Join(l.name, u.name, u.variant), func(t *testing.T) {
 				if !u.setsGate {
 					t.Parallel()
+				}
+				testenv.SkipIfNotOnKine(t)
+				if u.delegated && testenv.Delegated(t) {
+					return
 				}
 				u.run(newFixture(t, l))
 			})

@@ -43,7 +43,8 @@ func WithMembers(n int) EtcdOption { return func(e *Etcd) { e.size = n } }
 // WithMutualTLS makes etcd serve TLS and refuse clients without a certificate from its CA.
 func WithMutualTLS() EtcdOption { return func(e *Etcd) { e.certs = newCertificates(e.t) } }
 
-// WithProgressInterval sets the period of etcd's unprompted progress notifications.
+// WithProgressInterval sets the period of etcd's unprompted progress notifications. An embedded etcd keeps
+// that in a global variable, for all others in the process too, so the test has to be Delegated.
 func WithProgressInterval(d time.Duration) EtcdOption {
 	return func(e *Etcd) { e.progressInterval = d }
 }

@@ -97,6 +97,9 @@ func (m *Member) launch() {
 func (m *Member) launchEmbedded() {
 	e := m.cluster
 	e.t.Helper()
+	if e.progressInterval > 0 && os.Getenv(ownProcessEnv) == "" {
+		e.t.Fatal("WithProgressInterval would change the etcd of other tests: call Delegated first")
+	}
 	client, err := url.Parse(m.Endpoint())
 	expect.NoError(e.t, err)
 	peer := url.URL{Scheme: "http", Host: m.peerAddress}

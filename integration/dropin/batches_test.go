@@ -263,6 +263,8 @@ func TestALaggingCacheKeepsListsCheap(t *testing.T) {
 	defer proxy.HoldWatches()()
 	const changed = 3
 	seedPods(etcd, testenv.ManyPods("a", changed, 10))
+	// Stock serves a revision as soon as it has applied the first of its keys.
+	etcd.WriteElsewhere(1)
 
 	lists := []request{zipped(allPods), get(allPods), get(allPods + "?labelSelector=tenth!%3D5"),
 		zipped(fmt.Sprint(allPods, "?resourceVersionMatch=Exact&resourceVersion=", etcd.Revision()))}

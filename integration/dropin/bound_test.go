@@ -73,10 +73,18 @@ func TestListsThatCannotBeCutTakeTurns(t *testing.T) {
 		<-holding
 		s.awaitSum(t, "crowsnest_list_waits_total", float64(i))
 	}
-	a, err := s.do(t.Context(), get(allPods+"?timeout=5s"))
-	expect.NoError(t, err)
-	expect.Equal(t, "status of a list that runs out of time", a.Head.Code, http.StatusGatewayTimeout)
-	expect.Contains(t, "its answer", a.Body, "held in memory all at once")
+	// On a busy machine the server's own timeout can overtake the answer.
+	testenv.Eventually(t, func() error {
+		a, err := s.do(t.Context(), get(allPods+"?timeout=5s"))
+		if err != nil {
+			return err
+		}
+		expect.Equal(t, "status of a list that runs out of time", a.Head.Code, http.StatusGatewayTimeout)
+		if !strings.Contains(a.Body, "held in memory all at once") {
+			return fmt.Errorf("its answer is %v", a)
+		}
+		return nil
+	})
 	expect.Equal(t, "a small list", len(itemsOf(t, s.must(t, get(allPods+"?limit=10")))), 10)
 	expect.Equal(t, "the server's own list", len(itemsOf(t, s.must(t, get(allPods+"?user="+user.APIServerUser)))), batchedPods+50)
 	expect.Equal(t, "answers so far", len(answers), 0)

@@ -91,6 +91,7 @@ func startCrateServer(t *testing.T) *crateServer {
 
 func startCrateServerOn(t *testing.T, proxy *testenv.Proxy, webhook *webhook, opts ...cacher.Option) *crateServer {
 	s := &crateServer{proxy: proxy, webhook: webhook}
+	registerGlobals()
 	o := apiextensions.NewCustomResourceDefinitionsServerOptions(io.Discard, io.Discard)
 	withoutCluster(t, o.RecommendedOptions, s.proxy.Endpoint())
 	expect.NoError(t, o.Complete())

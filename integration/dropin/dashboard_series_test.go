@@ -23,14 +23,10 @@ func TestDashboardNamesOnlySeriesThatExist(t *testing.T) {
 	s.must(t, put(newPod("a", "x", 0)))
 	s.must(t, get(allPods))
 	s.watch(t, get(allPods+"?watch=true"))
-	fails := func(path string, code int) {
-		a, err := s.do(t.Context(), get(path))
-		expect.NoError(t, err)
-		expect.Equal(t, "the status of "+path, a.Head.Code, code)
-	}
-	fails(allPods+"?watch=true", http.StatusTooManyRequests)
-	etcd.Compact(etcd.WriteElsewhere(1))
-	fails(podsIn("a")+"?resourceVersionMatch=Exact&resourceVersion=1", http.StatusGone)
+	refused, err := s.do(t.Context(), get(allPods+"?watch=true"))
+	expect.NoError(t, err)
+	expect.Equal(t, "the status of a second watch", refused.Head.Code, http.StatusTooManyRequests)
+	s.failAtEtcd(t, etcd)
 
 	scraped := labelsOfMetrics(s.must(t, get("/metrics")).Body)
 	for name, query := range readDashboard(t).queries(t) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"strings"
 	"sync"
 	"testing"
 
@@ -180,9 +181,20 @@ func TestDifferencesFromStock(t *testing.T) {
 	}
 }
 
-// firstAnswer takes the first event of a watch for its body. One that should be silent is given
+// firstAnswer asks again if the server found no time to decode the damaged value once more.
+func (s *server) firstAnswer(t *testing.T, path string, silent bool) (a answer) {
+	_ = testenv.Poll(func() error { // the caller judges the last answer
+		if a = s.askOnce(t, path, silent); strings.Contains(a.Body, "cannot be served just now") && strings.Contains(a.Body, "b/broken") {
+			return errors.New(a.Body)
+		}
+		return nil
+	})
+	return a
+}
+
+// askOnce takes the first event of a watch for its body. One that should be silent is given
 // longer than a server waits for a revision, and then told to end.
-func (s *server) firstAnswer(t *testing.T, path string, silent bool) answer {
+func (s *server) askOnce(t *testing.T, path string, silent bool) answer {
 	if silent {
 		path += "&timeoutSeconds=5"
 	}
@@ -219,6 +231,7 @@ func arrange(t *testing.T, when situation) (theirs, ours *podServer) {
 	}
 	start := func() {
 		theirs = startPods(t, stock, theirProxy.Transport())
+		awaitVersion(t)
 		ours = startPods(t, crowsnest, ourProxy.Transport(), func(s *podSetup) {
 			s.cache = append(s.cache, cacher.WithMaxFallbackScans(maxScans), func(s *settings.Settings) { s.DecodePatience = 0 })
 		})

@@ -115,10 +115,18 @@ func everydayWork(t *testing.T, s *podServer, etcd *testenv.Etcd) {
 	s.must(t, mergePatch(podPath("a", "first"), `{"spec":{"nodeName":"n"}}`))
 	s.must(t, get(podPath("a", "first")))
 	s.must(t, request{method: http.MethodDelete, path: podPath("a", "first")})
-	etcd.WriteElsewhere(1)
-	s.must(t, get(allPods+"?fieldSelector=spec.nodeName%3D"))
-	// A list at a compacted revision goes to etcd, and fails there.
-	etcd.Compact(etcd.Revision())
+	// A heartbeat may spare one of these lists its wait for the cache.
+	for range 2 {
+		etcd.WriteElsewhere(1)
+		s.must(t, get(allPods+"?fieldSelector=spec.nodeName%3D"))
+	}
+	s.failAtEtcd(t, etcd)
+}
+
+// failAtEtcd lists at a compacted revision. The cache answers until it hears of the compaction, and then etcd refuses.
+func (s *podServer) failAtEtcd(t *testing.T, etcd *testenv.Etcd) {
+	t.Helper()
+	etcd.Compact(etcd.WriteElsewhere(1))
 	testenv.Eventually(t, func() error {
 		a, err := s.do(t.Context(), get(allPods+"?resourceVersionMatch=Exact&resourceVersion=2"))
 		if err == nil && a.Head.Code != http.StatusGone {

@@ -67,8 +67,8 @@ func TestSameAnswersAsStock(t *testing.T) {
 	p := &pair{
 		t:     t,
 		rand:  rand.New(rand.NewPCG(seed, 0)),
-		stock: startPods(t, stock, testenv.StartEtcd(t).Transport()).filled(t),
-		ours:  startPods(t, crowsnest, testenv.StartEtcd(t).Transport()).filled(t),
+		stock: startPods(t, stock, testenv.StartEtcd(t).Transport(), withLongHistory).filled(t),
+		ours:  startPods(t, crowsnest, testenv.StartEtcd(t).Transport(), withLongHistory).filled(t),
 		seen:  map[string]int{},
 	}
 	for _, namespace := range namespaces {

@@ -154,19 +154,28 @@ func startPods(t *testing.T, b backend, etcd storagebackend.TransportConfig, cha
 	return s
 }
 
-// filled waits until the cache serves, and until the process has learnt etcd's version, which it asks for
-// in the background. Before that, stock refuses watch-lists, and consistent lists are priced as reads of etcd.
+// filled waits until the cache serves, and for etcd's version.
 func (s *podServer) filled(t *testing.T) *podServer {
 	t.Helper()
 	s.await(t, allPods+"?resourceVersion=0")
+	awaitVersion(t)
+	return s
+}
+
+// awaitVersion waits until the process has learnt etcd's version, which it asks for in the background.
+// Before that, stock refuses watch-lists, and consistent lists are priced as reads of etcd.
+func awaitVersion(t *testing.T) {
+	t.Helper()
 	testenv.Eventually(t, func() error {
 		if !feature.DefaultFeatureSupportChecker.Supports(storage.RequestWatchProgress) {
 			return errors.New("etcd's version is not known yet")
 		}
 		return nil
 	})
-	return s
 }
+
+// withLongHistory is for a test that comes back to a revision. On a busy machine that can take longer than the default window.
+func withLongHistory(s *podSetup) { s.etcd.StorageConfig.EventsHistoryWindow = time.Hour }
 
 // ConvertToTable implements rest.TableConvertor.
 func (s *podServer) ConvertToTable(_ context.Context, obj, tableOptions runtime.Object) (*metav1.Table, error) {

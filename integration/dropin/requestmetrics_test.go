@@ -43,8 +43,8 @@ func TestRequestMetricsAreStocks(t *testing.T) {
 	}
 }
 
-// watchesOpened is for the whole process, as the series are.
-var watchesOpened atomic.Int64
+// These are for the whole process, as the series are.
+var watchesOpened, cachesFilled atomic.Int64
 
 type metered struct {
 	*podServer
@@ -56,13 +56,16 @@ func startMetered(t *testing.T, b backend) metered {
 	seedBatches(etcd)
 	beforeFill := etcd.WriteElsewhere(1) - 1
 	s := startPods(t, b, etcd.Transport(), func(s *podSetup) { s.etcd.StorageConfig.CountMetricPollPeriod = 0 }).filled(t)
+	// A cache serves before it has counted its fill.
+	s.awaitSum(t, "apiserver_watch_cache_initialization_duration_seconds_count", float64(cachesFilled.Add(1)))
 	return metered{s, beforeFill}
 }
 
-// settled returns a scrape that has counted every watch, which happens just after it has ended.
+// settled returns a scrape that has counted every watch and every event, which happens just after each has ended or been delivered.
 func (m metered) settled(t *testing.T) samples {
 	m.awaitSum(t, "apiserver_longrunning_requests", 0)
 	m.awaitSum(t, `apiserver_response_sizes_count.*"WATCH"`, float64(watchesOpened.Load()))
+	m.awaitSum(t, "apiserver_watch_cache_events_dispatched_total", m.scrape(t).sum("apiserver_watch_cache_events_received_total"))
 	return m.scrape(t)
 }
 
@@ -82,6 +85,7 @@ func (m metered) work(t *testing.T) samples {
 	m.must(t, get(fmt.Sprint(allPods, "?resourceVersionMatch=Exact&resourceVersion=", m.beforeFill)))
 	for _, accept := range []string{runtime.ContentTypeJSON, runtime.ContentTypeProtobuf} {
 		for _, gzip := range []bool{false, true} {
+			m.settled(t) // or the watch before could get this one's event
 			watchesOpened.Add(1)
 			w := m.watch(t, request{path: allPods + watchList, accept: accept, gzip: gzip})
 			for range batchedPods*9/10 + 2 {

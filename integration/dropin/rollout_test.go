@@ -57,9 +57,7 @@ func TestRollOutAndBack(t *testing.T) {
 	t.Parallel()
 	etcd := testenv.StartEtcd(t)
 	start := func(b backend) *podServer {
-		// On a busy machine the watch can rest for longer than the default window.
-		longHistory := func(s *podSetup) { s.etcd.StorageConfig.EventsHistoryWindow = time.Hour }
-		return startPods(t, b, etcd.Transport(), withEncryptionAndCompression(t), longHistory).filled(t)
+		return startPods(t, b, etcd.Transport(), withEncryptionAndCompression(t), withLongHistory).filled(t)
 	}
 	current := start(stock)
 	l := &load{acknowledged: map[int64]change{}}

@@ -75,6 +75,9 @@ func listenOnLoopback(t *testing.T, o *options.SecureServingOptionsWithLoopback)
 	o.ServerCert.CertDirectory = ""
 }
 
+// registerGlobals comes before any other call of NewServerRunOptions. The first two in a process panic if they overlap.
+var registerGlobals = sync.OnceValue(options.NewServerRunOptions)
+
 // withoutCluster turns off all that an aggregated server asks of its kube-apiserver.
 func withoutCluster(t *testing.T, o *options.RecommendedOptions, etcd string) {
 	t.Helper()

@@ -68,6 +68,13 @@ func TestAnObjectIsEncodedOncePerForm(t *testing.T) {
 	expect.Equal(t, "any selection, after idle time", together(list, watch, zipped(allPods+"?limit=77&continue="+second),
 		zipped(allPods+"?labelSelector=third%3D1"), get(watch.path+"&labelSelector=third%3D2"), zipped(allPods+"?resourceVersion=0")), 0)
 
+	// A watch-list whose end the server has yet to notice would encode the writes too.
+	testenv.Eventually(t, func() error {
+		if n := s.cache.Status().Resources[0].Watchers; n > 1 {
+			return fmt.Errorf("%d watchers, want only that of one Pod", n)
+		}
+		return nil
+	})
 	seedPods(etcd, []*example.Pod{pods[3], pods[300], pods[301], testenv.Pod("a/pod-00100-new")})
 	expect.Equal(t, "lists after four writes", together(list, list), 4)
 	expect.Equal(t, "watch-lists after four writes", together(watch, watch), 4)

@@ -4,22 +4,20 @@ import (
 	"context"
 	"io"
 	"net/http"
-	"os"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/go-logr/logr"
 	"go.uber.org/goleak"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
-	"k8s.io/klog/v2"
 
 	"github.com/crowsnest/crowsnest/example/api/v1alpha1"
 	"github.com/crowsnest/crowsnest/example/server"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
@@ -27,11 +25,8 @@ import (
 const patience = 2 * time.Minute
 
 func TestMain(m *testing.M) {
-	if os.Getenv("CROWSNEST_TEST_LOGS") == "" {
-		klog.SetLogger(logr.Discard())
-	}
 	// The "log" health check of k8s.io/apiserver starts one goroutine for the life of the process.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("k8s.io/apimachinery/pkg/util/wait.Forever"))
+	testenv.Main(m, goleak.IgnoreAnyFunction("k8s.io/apimachinery/pkg/util/wait.Forever"))
 }
 
 // newOptions describes a standalone server on a free port.

@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"runtime/pprof"
 	"slices"
 	"strings"
 	"testing"
@@ -22,6 +23,7 @@ import (
 
 	"github.com/crowsnest/crowsnest/example/internal/standalone"
 	"github.com/crowsnest/crowsnest/example/server"
+	"github.com/crowsnest/crowsnest/integration/testenv"
 	"github.com/crowsnest/crowsnest/internal/expect"
 	"github.com/crowsnest/crowsnest/internal/gate"
 )
@@ -80,7 +82,17 @@ func TestStopEndsOpenWatchesCleanly(t *testing.T) {
 }
 
 func TestStopBeforeReady(t *testing.T) {
-	launch(t, newOptions(t.TempDir())).stop()
+	s := launch(t, newOptions(t.TempDir()))
+	// The health checks of k8s.io/apiserver dial etcd in the background, and never close a client that fails to connect.
+	testenv.Eventually(t, func() error {
+		var stacks strings.Builder
+		expect.NoError(t, pprof.Lookup("goroutine").WriteTo(&stacks, 1))
+		if strings.Contains(stacks.String(), "factory.newETCD3Check.func1") {
+			return errors.New("a health check is dialling etcd")
+		}
+		return nil
+	})
+	s.stop()
 }
 
 func TestReadyzWaitsForTheCaches(t *testing.T) {

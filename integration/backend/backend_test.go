@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -100,6 +101,7 @@ func TestNoReadShowsPartOfARevision(t *testing.T) {
 	run(t, "with progress", answers, func(t *testing.T, s scene) {
 		s.backend.put("ns/proof")
 		s.expectCached(t)
+		synctest.Wait() // for the last of the answers that prove the store to report progress
 		before := s.backend.state()
 		s.backend.with(func() { s.backend.progress = ignores })
 		events := s.backend.write("ns/a", "ns/b")

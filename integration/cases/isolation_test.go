@@ -119,13 +119,16 @@ func TestOneUserTakesAllWatchers(t *testing.T) {
 	as := func(name string, groups ...string) context.Context {
 		return request.WithUser(t.Context(), &user.DefaultInfo{Name: name, Groups: groups})
 	}
+	streams := map[context.Context][]testenv.Stream{}
 	// take opens watches until one is refused, or there are more than the limit.
 	take := func(ctx context.Context) (opened int) {
 		for ; opened <= limit; opened++ {
-			if _, err := r.WatchPods(ctx, testenv.Query{RV: "0"}); err != nil {
+			stream, err := r.WatchPods(ctx, testenv.Query{RV: "0"})
+			if err != nil {
 				expect.Contains(t, "the refusal", testenv.ExpectStatus(t, err, http.StatusTooManyRequests).Message, fmt.Sprint("limit of ", limit, " watchers"))
 				break
 			}
+			streams[ctx] = append(streams[ctx], stream)
 		}
 		return opened
 	}
@@ -133,7 +136,13 @@ func TestOneUserTakesAllWatchers(t *testing.T) {
 	defer leave()
 	expect.Equal(t, "watches of one user after another", []int{take(greedy), take(as("b")), take(as("c")), take(as("d"))}, []int{15, 4, 1, 0})
 	leave()
-	awaitWatchers(t, r, 5)
+	// A watcher leaves the count, then gives up its place, and then closes its channel.
+	for _, stream := range streams[greedy] {
+		if _, err := stream.Next(); !errors.Is(err, testenv.ErrClosed) {
+			t.Fatalf("the watch of a user who has left gives %v, want its end", err)
+		}
+	}
+	expect.Equal(t, "watchers that are left", r.status().Watchers, 5)
 	expect.Equal(t, "watches once the first user has left", take(as("d")), 11)
 
 	for _, exempt := range []context.Context{as("admin", user.SystemPrivilegedGroup), as(user.APIServerUser), t.Context()} {

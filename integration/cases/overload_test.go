@@ -40,6 +40,13 @@ func TestSlowWatchersAreKilledAndDelayOthers(t *testing.T) {
 	r := s.open(cacher.WithMemoryBudget(budget), patient)
 	start := s.etcd.Revision()
 	healthy, paused, dead := r.watchNow(t, testenv.Query{}), r.watchNow(t, testenv.Query{}), r.watchNow(t, testenv.Query{})
+	// A watcher that falls behind while it is still starting does not count as lagging.
+	testenv.Eventually(t, func() error {
+		if live := r.metric(t, "crowsnest_watchers", "state", "live"); live != 3 {
+			return fmt.Errorf("%v watchers are live", live)
+		}
+		return nil
+	})
 	// The healthy watcher gets each event before the next is written, whatever the others do.
 	write := func(n, size int) (last int64) {
 		for range n {
@@ -84,8 +91,11 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 		// Callers in the process have no limit, so these come from a server that does not authenticate.
 		ctx, vanish := context.WithCancel(request.WithRequestInfo(t.Context(), &request.RequestInfo{}))
 		for i := range limit {
-			_, err := r.WatchPods(ctx, queries[i%len(queries)])
-			expect.NoError(t, err)
+			// A watcher of the round before leaves the count a moment before it gives up its place.
+			testenv.Eventually(t, func() error {
+				_, err := r.WatchPods(ctx, queries[i%len(queries)])
+				return err
+			})
 		}
 		awaitCached(t, r.Store, s.etcd.Seed(s.pods, testenv.ManyPods("ns", 500, 0)))
 

@@ -60,15 +60,21 @@ func expectRebuilt(t *testing.T, r replica, cause string) {
 	if len(testenv.Logged(fmt.Sprintf("%q", resource), "rebuilding", cause)) == 0 {
 		t.Errorf("the log does not give %q as the cause of a rebuild: %q", cause, testenv.Logged(resource))
 	}
+	expect.Equal(t, "rebuilds counted as "+cause, r.metric(t, "crowsnest_rebuilds_total", "cause", cause), 1)
+}
+
+// metric adds up the resource's series of a counter or gauge in which a label has the given value.
+func (r replica) metric(t *testing.T, name, label, value string) (sum float64) {
+	t.Helper()
 	families, err := legacyregistry.DefaultGatherer.Gather()
 	expect.NoError(t, err)
-	var counted float64
+	labels := map[string]string{"resource": r.Resource.Config.GroupResource.Resource, label: value}
 	for _, family := range families {
 		for _, metric := range family.GetMetric() {
-			if family.GetName() == "crowsnest_rebuilds_total" && testutil.LabelsMatch(metric, map[string]string{"resource": resource, "cause": cause}) {
-				counted += metric.GetCounter().GetValue()
+			if family.GetName() == name && testutil.LabelsMatch(metric, labels) {
+				sum += metric.GetCounter().GetValue() + metric.GetGauge().GetValue()
 			}
 		}
 	}
-	expect.Equal(t, "rebuilds counted as "+cause, counted, 1)
+	return sum
 }

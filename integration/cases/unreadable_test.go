@@ -32,7 +32,15 @@ func expectUnreadable(t *testing.T, r replica, id string) {
 			_, err := r.ListPods(t.Context(), q)
 			expect.Contains(t, fmt.Sprintf("the answer to list %+v", q), fmt.Sprint(err), id)
 
-			_, _, err = r.MustWatch(t, q.WatchList()).Initial()
+			// A request gets 429 unless the value has been decoded once more within a second.
+			testenv.Eventually(t, func() error {
+				stream, refusal := r.WatchPods(t.Context(), q.WatchList())
+				if refusal == nil {
+					defer stream.Stop()
+					_, _, err = stream.Initial()
+				}
+				return refusal
+			})
 			status := testenv.ExpectStatus(t, err, http.StatusInternalServerError)
 			expect.Contains(t, fmt.Sprintf("the answer to watch-list %+v", q), status.Message, id)
 		}

@@ -104,8 +104,10 @@ func TestFillThatEtcdLeavesWaiting(t *testing.T) {
 			testenv.ExpectStatus(t, err, http.StatusTooManyRequests)
 
 			mend()
-			s.etcd.ExpectCurrent(t, r.WaitReady(t))
-			r.watchNow(t, testenv.Query{}).Expect(t, watch.Added, r.MustCreate(t, testenv.Pod("ns/new")))
+			// On a busy machine a call that etcd does answer can miss the short timeout too.
+			list := firstAnswer(t, r.WaitReady(t))
+			expect.NoError(t, testenv.StateOf(list).Equal(s.state()))
+			r.MustWatch(t, testenv.From(testenv.Revision(list))).Expect(t, watch.Added, s.direct().MustCreate(t, testenv.Pod("ns/new")))
 		})
 	}
 }
@@ -148,7 +150,7 @@ func TestConfirmationThatCanNeverSucceed(t *testing.T) {
 	s.direct().MustCreate(t, testenv.Pod("ns/missed"))
 	const cause = "permission denied"
 	expect.Contains(t, "the watcher's error", stream.ExpectError(t, http.StatusGone).Message, cause)
-	s.etcd.ExpectCurrent(t, r.WaitReady(t))
+	expect.NoError(t, testenv.StateOf(firstAnswer(t, r.WaitReady(t))).Equal(s.state()))
 	expect.Equal(t, "rebuilds", r.status().Rebuilds, 1)
 	expect.Equal(t, "log lines that explain the rebuild", len(s.logged("rebuilding", cause)), 1)
 }

@@ -65,6 +65,10 @@ func startCluster(t *testing.T) *cluster {
 
 	c.admin.Run(t, "apply", "-f", filepath.Join(manifests, "0-namespace.yaml"), "-f", filepath.Join(manifests, "1-rbac.yaml"))
 	c.serviceAccount = c.newUser(c.admin.Run(t, "create", "token", "crowsnest-example", "--namespace=crowsnest-example"))
+	// A replica exits if it may not read this, and the kube-apiserver learns of bindings through a watch.
+	testenv.Eventually(t, func() error {
+		return wantStatus(c.serviceAccount.Config(), "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication", http.StatusOK)
+	})
 	for i := range c.replicas {
 		c.replicas[i] = c.startReplica(t)
 	}
@@ -149,8 +153,8 @@ func (c *cluster) register() {
 	c.admin.Run(t, "apply", "-f", program.WriteFile(t, apiService))
 	c.admin.Run(t, "wait", "--for=condition=Available", "apiservice/v1alpha1.fleet.example.com", "--timeout=1m")
 
-	// The kube-apiserver fetches discovery and OpenAPI in the background.
-	testenv.Eventually(t, func() error {
+	// The kube-apiserver fetches discovery and OpenAPI in the background, and after a failure waits for a minute.
+	program.Eventually(t, func() error {
 		return wantStatus(c.admin.Config(), "/openapi/v3/apis/fleet.example.com/v1alpha1", http.StatusOK)
 	})
 	testenv.Eventually(t, func() error {

@@ -3,11 +3,15 @@
 package kube
 
 import (
+	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 
+	"github.com/crowsnest/crowsnest/cacher"
 	"github.com/crowsnest/crowsnest/integration/testenv/program"
 	"github.com/crowsnest/crowsnest/internal/expect"
 )
@@ -34,6 +38,17 @@ func TestKubeRun(t *testing.T) {
 
 	first := start()
 	watch := first.Paste(t, `kubectl .* --watch`)
+	// kubectl lists first, and fails if the server stops before its watch is open.
+	watch.Until(t, func() error {
+		curl := first.Paste(t, `curl`)
+		curl.Succeeds(t)
+		var status cacher.Status
+		expect.NoError(t, json.Unmarshal([]byte(curl.String()), &status))
+		if !slices.ContainsFunc(status.Clients, func(c cacher.ClientStatus) bool { return c.User == "admin" && c.Watches > 0 }) {
+			return errors.New("kubectl has not opened its watch")
+		}
+		return nil
+	})
 	first.Paste(t, `kubectl .* run`).Succeeds(t)
 	watch.Expect(t, `^tern +0/1 +Pending`)
 	first.Paste(t, `curl`).Expect(t, `"budget": 50331648`, `"resource": "pods"`)

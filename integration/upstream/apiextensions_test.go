@@ -90,7 +90,20 @@ func copyAPIExtensions(t *testing.T) scratch {
 	editLine(t, s.path("test/integration/fixtures/server.go"), nobody, func(line string) string {
 		return strings.Replace(line, nobody, "` + os.Getenv(\""+clusterEnv+"\") + `", 1)
 	})
+	awaitSelections(s)
 	return s
+}
+
+// awaitSelections makes two tests of selectable fields wait for what they check.
+func awaitSelections(s scratch) {
+	const file, silence = "test/integration/fieldselector_test.go", "time.After(100 * time.Millisecond)"
+	// One takes 100 ms of silence for the end of its events. Here that time starts once the expected ones have come.
+	editLine(s.t, s.path(file), silence, func(line string) string {
+		return strings.Replace(line, silence, "time.After(silenceAfter(added.Equal(tc.expectedByName) && deleted.Equal(tc.expectObserveRemoval)))", 1)
+	})
+	// The other waits for OpenAPI v3, and then reads v2, which another controller publishes.
+	s.insertBefore(file, "discoveryClient.OpenAPISchema()", `awaitOpenAPIV2(ctx, discoveryClient, "com.example.tests.v1.Shirt")`)
+	write(s.t, s.path("test/integration/waits_test.go"), read(s.t, "testdata/waits.go"))
 }
 
 // testPackages returns the packages that have integration tests.

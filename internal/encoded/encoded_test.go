@@ -346,6 +346,8 @@ func TestWhatDoesNotCompressIsNotKept(t *testing.T) {
 	expect.AtMost(t, "bytes charged", w.tracker.Used(), 100*4096/20)
 	goruntime.KeepAlive(held)
 
+	// A pooled reader keeps its last chunk, and pools let go only in the second cycle.
+	goruntime.GC()
 	goruntime.GC()
 	if !slices.ContainsFunc(all, func(o Object) bool { return w.load(o.Slot().find("text", asItem)) == nil }) {
 		t.Error("the chunks outlive the senders")

@@ -32,6 +32,10 @@ func named(name string) metav1.ObjectMeta { return metav1.ObjectMeta{Name: name}
 
 // Seed makes all that the cluster has beside its Pods.
 func (c *Cluster) Seed(ctx context.Context) error {
+	// The server makes its own Service once it is ready, or ten seconds later if that fails.
+	if _, err := c.server.Await(ctx, "/api/v1/namespaces/default/services/kubernetes"); err != nil {
+		return err
+	}
 	namespaces := sets.New(namespace, corev1.NamespaceNodeLease)
 	for pod := range c.pods {
 		namespaces.Insert(c.namespaceOf(pod))

@@ -120,7 +120,7 @@ func TestADecodeThatHangsIsNamedAndNotWaitedFor(t *testing.T) {
 		ctx, cancel := context.WithTimeout(r.ctx, 5*time.Second)
 		defer cancel()
 		time.AfterFunc(time.Second, func() { expect.Contains(t, "the cause", fmt.Sprint(d.stuck()), "conversion webhook hangs") })
-		if _, err := d.entries(ctx, things(100, 2)); !errors.Is(err, context.DeadlineExceeded) {
+		if _, err := d.entries(ctx, things(slowWorkers*recordsPerWorker, 2)); !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("got %v", err)
 		}
 		close(answer)

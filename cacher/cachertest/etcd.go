@@ -25,7 +25,7 @@ func startEtcd(dir string, intercept grpc.StreamServerInterceptor) (*etcd, error
 	config := embedetcd.NewConfig(dir, url.URL{Scheme: "http", Host: "127.0.0.1:0"})
 	config.TickMs, config.ElectionMs = embedetcd.LoneTiming()
 	config.UnsafeNoFsync = true
-	config.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.ChainStreamInterceptor(intercept), grpc.WaitForHandlers(true)}
+	config.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.ChainStreamInterceptor(intercept)}
 	member, err := embedetcd.Start(config)
 	if err != nil {
 		return nil, err

@@ -1,5 +1,5 @@
 // Package embedetcd runs an etcd member in this process, for tests and benchmarks. Nothing that a server
-// imports may depend on it, as it links all of etcd. Nor may the example, which users copy into their own modules.
+// imports may depend on it, as it links all of etcd. Nor may the example's server, which users copy into their own modules.
 package embedetcd
 
 import (
@@ -41,6 +41,8 @@ type Member struct {
 // Start returns once the member listens. It serves when its cluster has a leader.
 func Start(config *embed.Config) (_ *Member, err error) {
 	m := &Member{}
+	// Kill must not close the database under a request: etcd would panic.
+	config.GRPCAdditionalServerOptions = append(config.GRPCAdditionalServerOptions, grpc.WaitForHandlers(true))
 	config.ServiceRegister = func(server *grpc.Server) {
 		m.mu.Lock()
 		defer m.mu.Unlock()

@@ -1,24 +1,17 @@
 package cacher
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"strconv"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/storage"
 	stock "k8s.io/apiserver/pkg/storage/cacher/metrics"
 
 	"github.com/crowsnest/crowsnest/cacher/internal/route"
 	"github.com/crowsnest/crowsnest/cacher/internal/session"
-	"github.com/crowsnest/crowsnest/internal/quota"
 	"github.com/crowsnest/crowsnest/internal/telemetry"
 )
 
@@ -73,7 +66,7 @@ func (s *cached) answer(ctx context.Context, key string, r route.Read, fromCache
 	default:
 		return fromStore(ctx, session)
 	}
-	release, err := s.fallbacks.take(ctx, s.metrics.GroupResource, &s.scans, patience)
+	release, err := s.fallbacks.take(ctx, s.metrics.GroupResource, patience)
 	if err != nil {
 		s.metrics.Refused("lagging")
 		return err
@@ -103,45 +96,4 @@ func (s *cached) countConsistentRead(r route.Read, m route.Miss, err error) {
 		fellBack := m == route.MissLagging || m == route.MissDecoding || m == route.MissUnconfirmed || m == route.MissInDoubt
 		stock.ConsistentReadTotal.WithLabelValues(s.metrics.Group, s.metrics.Resource, strconv.FormatBool(success), strconv.FormatBool(fellBack)).Inc()
 	}
-}
-
-// fallbacks limits the scans that read the store in the place of a cache, over all resources.
-type fallbacks struct {
-	limit int
-	// One resource may hold all places, as when its webhook hangs, so there is a spare for a resource
-	// that has no scan.
-	places, spare *semaphore.Weighted
-	// arriving keeps a resource's later scans from taking the places ahead of its first, which would then take the spare.
-	arriving sync.Mutex
-}
-
-func newFallbacks(limit int) *fallbacks {
-	return &fallbacks{limit: limit, places: semaphore.NewWeighted(int64(limit)), spare: semaphore.NewWeighted(int64(min(limit, 1)))}
-}
-
-// take returns the function that gives the place back, or a 429 if there is none within patience.
-// own counts the resource's scans. Administrators and the loopback client need no place.
-func (f *fallbacks) take(ctx context.Context, resource schema.GroupResource, own *atomic.Int64, patience time.Duration) (release func(), err error) {
-	if quota.Privileged(ctx) {
-		return func() {}, nil
-	}
-	waiting, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	place := f.places
-	f.arriving.Lock()
-	first, placed := own.Add(1) == 1, f.places.TryAcquire(1)
-	f.arriving.Unlock()
-	switch {
-	case placed:
-	case first && f.spare.TryAcquire(1):
-		place = f.spare
-	case f.limit == 0 || f.places.Acquire(waiting, 1) != nil:
-		own.Add(-1)
-		message := fmt.Sprintf("the cache of %s is behind the store, which is serving its limit of %d scans in its place", resource, f.limit)
-		return nil, cmp.Or[error](ctx.Err(), apierrors.NewTooManyRequests(message, 1))
-	}
-	return func() {
-		place.Release(1)
-		own.Add(-1)
-	}, nil
 }

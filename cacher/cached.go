@@ -36,7 +36,6 @@ type cached struct {
 	sessions *session.Runner
 
 	fallbacks *fallbacks
-	scans     atomic.Int64 // that hold a place among the fallbacks
 	refusals  *clients.RefusalLog
 	server    *server
 

@@ -84,7 +84,7 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 	s := newScene(t)
 	s.etcd.Seed(s.pods, testenv.ManyPods("ns", 500, 0))
 	r := s.open(cacher.WithMaxWatchers(limit), patient)
-	for range 2 {
+	for round := range 2 {
 		// None is ever read: a third is stuck in its initial events, a third falls behind, a third has nothing to get.
 		now := testenv.RV(s.etcd.Revision())
 		queries := []testenv.Query{testenv.Query{}.WatchList(), {RV: now}, {RV: now, Namespace: "quiet"}}
@@ -94,6 +94,9 @@ func TestWatchersAreLimitedAndFreedWithoutStop(t *testing.T) {
 			// A watcher of the round before leaves the count a moment before it gives up its place.
 			testenv.Eventually(t, func() error {
 				_, err := r.WatchPods(ctx, queries[i%len(queries)])
+				if round == 0 || !apierrors.IsTooManyRequests(err) {
+					expect.NoError(t, err)
+				}
 				return err
 			})
 		}

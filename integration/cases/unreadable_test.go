@@ -35,11 +35,13 @@ func expectUnreadable(t *testing.T, r replica, id string) {
 			// A request gets 429 unless the value has been decoded once more within a second.
 			testenv.Eventually(t, func() error {
 				stream, refusal := r.WatchPods(t.Context(), q.WatchList())
-				if refusal == nil {
-					defer stream.Stop()
-					_, _, err = stream.Initial()
+				if refusal != nil {
+					testenv.ExpectStatus(t, refusal, http.StatusTooManyRequests)
+					return refusal
 				}
-				return refusal
+				defer stream.Stop()
+				_, _, err = stream.Initial()
+				return nil
 			})
 			status := testenv.ExpectStatus(t, err, http.StatusInternalServerError)
 			expect.Contains(t, fmt.Sprintf("the answer to watch-list %+v", q), status.Message, id)

@@ -108,6 +108,10 @@ func TestFillThatEtcdLeavesWaiting(t *testing.T) {
 			list := firstAnswer(t, r.WaitReady(t))
 			expect.NoError(t, testenv.StateOf(list).Equal(s.state()))
 			r.MustWatch(t, testenv.From(testenv.Revision(list))).Expect(t, watch.Added, s.direct().MustCreate(t, testenv.Pod("ns/new")))
+			testenv.Eventually(t, func() error {
+				_, err := r.UpdatePod(t.Context(), "ns/new", testenv.Touch)
+				return err
+			})
 		})
 	}
 }

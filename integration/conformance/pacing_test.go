@@ -15,6 +15,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 
 	"github.com/crowsnest/crowsnest/integration/testenv"
+	"github.com/crowsnest/crowsnest/internal/expect"
 )
 
 // Some of upstream's tests take the speed of a store for granted. The stores in this file hold such a
@@ -39,7 +40,13 @@ type heldProgress struct {
 func (f *fixture) openHoldingProgress() *heldProgress {
 	f.etcd = testenv.StartEtcd(f.t, f.etcdOptions...)
 	proxy := testenv.StartProxy(f.t, f.etcd.Members[0])
-	return &heldProgress{f.openOn(proxy.Transport()), proxy, func() {}}
+	// A backend that has yet to answer a few requests for progress would be taken for one that never does.
+	store := visibleCreates{f.openOn(proxy.Transport())}
+	for i := range 4 {
+		pod := testenv.Pod(fmt.Sprint("settling/", i))
+		expect.NoError(f.t, store.Create(f.ctx, f.Key(testenv.ID(pod)), pod, &example.Pod{}, 0))
+	}
+	return &heldProgress{f, proxy, func() {}}
 }
 
 func (h *heldProgress) writeElsewhere(ctx context.Context, t *testing.T) int64 {

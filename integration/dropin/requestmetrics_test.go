@@ -65,8 +65,16 @@ func startMetered(t *testing.T, b backend) metered {
 func (m metered) settled(t *testing.T) samples {
 	m.awaitSum(t, "apiserver_longrunning_requests", 0)
 	m.awaitSum(t, `apiserver_response_sizes_count.*"WATCH"`, float64(watchesOpened.Load()))
-	m.awaitSum(t, "apiserver_watch_cache_events_dispatched_total", m.scrape(t).sum("apiserver_watch_cache_events_received_total"))
-	return m.scrape(t)
+	var last samples
+	testenv.Eventually(t, func() error {
+		last = m.scrape(t)
+		received, dispatched := last.sum("apiserver_watch_cache_events_received_total"), last.sum("apiserver_watch_cache_events_dispatched_total")
+		if received != dispatched {
+			return fmt.Errorf("%v events are received and %v dispatched", received, dispatched)
+		}
+		return nil
+	})
+	return last
 }
 
 // work returns how far it has moved the series.

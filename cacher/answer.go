@@ -1,7 +1,9 @@
 package cacher
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -66,10 +68,11 @@ func (s *cached) answer(ctx context.Context, key string, r route.Read, fromCache
 	default:
 		return fromStore(ctx, session)
 	}
-	release, err := s.fallbacks.take(ctx, s.metrics.GroupResource, patience)
-	if err != nil {
+	release, ok := s.fallbacks.take(ctx, s, patience)
+	if !ok {
 		s.metrics.Refused("lagging")
-		return err
+		message := fmt.Sprintf("the cache of %s is behind the store, which is serving its limit of %d scans in its place", s.metrics.GroupResource, s.fallbacks.limit)
+		return cmp.Or[error](ctx.Err(), apierrors.NewTooManyRequests(message, 1))
 	}
 	defer release()
 	s.metrics.FallbackScans.Inc()

@@ -1,71 +1,68 @@
 package cacher
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-
 	"github.com/crowsnest/crowsnest/internal/quota"
 )
 
-// fallbacks limits the scans that read the store in the place of a cache, over all resources.
-// One resource may hold all places, as when its webhook hangs, so there is a spare for a resource that holds none.
+// fallbacks limits the scans that read the store in the place of a cache, over all caches.
+// One may hold all places, as when its webhook hangs, so there is a spare above the limit for a cache that holds none.
+// Each version of a custom resource counts by itself, since the stored one needs no webhook.
 // A place that comes free goes to the longest waiter who may have it, which a semaphore could not tell.
 type fallbacks struct {
 	limit int
 
 	mu      sync.Mutex // guards the fields below
-	running map[schema.GroupResource]int
-	taken   int       // of the limit's places
-	spare   *fallback // its holder, or nil
+	running map[*cached]int
+	taken   int // the sum of running
 	waiting []*fallback
 }
 
 // fallback is one scan's claim to a place.
 type fallback struct {
-	resource schema.GroupResource
+	of       *cached
 	admitted chan struct{} // closed once it has one
 }
 
 func newFallbacks(limit int) *fallbacks {
-	return &fallbacks{limit: limit, running: map[schema.GroupResource]int{}}
+	return &fallbacks{limit: limit, running: map[*cached]int{}}
 }
 
-// take returns the function that gives the place back, or a 429 if there is none within patience.
+// take returns the function that gives the place back, if there is one within patience and before ctx ends.
 // Administrators and the loopback client need no place.
-func (f *fallbacks) take(ctx context.Context, resource schema.GroupResource, patience time.Duration) (release func(), err error) {
+func (f *fallbacks) take(ctx context.Context, of *cached, patience time.Duration) (release func(), ok bool) {
 	if quota.Privileged(ctx) {
-		return func() {}, nil
+		return func() {}, true
 	}
-	if f.limit > 0 {
-		scan := &fallback{resource: resource, admitted: make(chan struct{})}
-		release = func() { f.leave(scan) }
-		if f.enter(scan) {
-			return release, nil
-		}
-		select {
-		case <-scan.admitted:
-			return release, nil
-		case <-time.After(patience):
-		case <-ctx.Done():
-		}
-		release()
+	if f.limit == 0 {
+		return nil, false
 	}
-	message := fmt.Sprintf("the cache of %s is behind the store, which is serving its limit of %d scans in its place", resource, f.limit)
-	return nil, cmp.Or[error](ctx.Err(), apierrors.NewTooManyRequests(message, 1))
+	scan := &fallback{of: of, admitted: make(chan struct{})}
+	release = func() { f.leave(scan) }
+	if f.enter(scan) {
+		return release, true
+	}
+	select {
+	case <-scan.admitted:
+		return release, true
+	case <-time.After(patience):
+	case <-ctx.Done():
+	}
+	release()
+	return nil, false
 }
 
 // enter admits the scan, or else queues it.
 func (f *fallbacks) enter(scan *fallback) (admitted bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if admitted = f.admit(scan); !admitted {
+	if admitted = f.hasRoom(scan); admitted {
+		f.admit(scan)
+	} else {
 		f.waiting = append(f.waiting, scan)
 	}
 	return admitted
@@ -79,28 +76,25 @@ func (f *fallbacks) leave(scan *fallback) {
 		f.waiting = slices.Delete(f.waiting, i, i+1)
 		return
 	}
-	if f.spare == scan {
-		f.spare = nil
-	} else {
-		f.taken--
+	f.taken--
+	if f.running[scan.of]--; f.running[scan.of] == 0 {
+		delete(f.running, scan.of)
 	}
-	if f.running[scan.resource]--; f.running[scan.resource] == 0 {
-		delete(f.running, scan.resource)
+	// Admitting one can leave the spare for another.
+	for i := slices.IndexFunc(f.waiting, f.hasRoom); i >= 0; i = slices.IndexFunc(f.waiting, f.hasRoom) {
+		f.admit(f.waiting[i])
+		f.waiting = slices.Delete(f.waiting, i, i+1)
 	}
-	f.waiting = slices.DeleteFunc(f.waiting, f.admit)
 }
 
-// admit gives the scan a place if there is one for it. It needs mu.
-func (f *fallbacks) admit(scan *fallback) bool {
-	switch {
-	case f.taken < f.limit:
-		f.taken++
-	case f.spare == nil && f.running[scan.resource] == 0:
-		f.spare = scan
-	default:
-		return false
-	}
-	f.running[scan.resource]++
+// hasRoom needs mu.
+func (f *fallbacks) hasRoom(scan *fallback) bool {
+	return f.taken < f.limit || f.taken == f.limit && f.running[scan.of] == 0
+}
+
+// admit needs mu.
+func (f *fallbacks) admit(scan *fallback) {
+	f.taken++
+	f.running[scan.of]++
 	close(scan.admitted)
-	return true
 }

@@ -7,8 +7,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/endpoints/request"
 
@@ -19,20 +17,18 @@ func TestOneResourcesScansDoNotLockOthersOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFallbacks(2)
 		var releases []func()
-		admitted := func(ctx context.Context, resource string, patience time.Duration) bool {
-			release, err := f.take(ctx, schema.GroupResource{Resource: resource}, patience)
-			if err != nil && !apierrors.IsTooManyRequests(err) {
-				t.Fatal(err)
-			}
+		admitted := func(ctx context.Context, of *cached, patience time.Duration) bool {
+			release, ok := f.take(ctx, of, patience)
 			releases = append(releases, release)
-			return err == nil
+			return ok
 		}
-		ctx := t.Context()
-		expect.Equal(t, "one resource", [...]bool{admitted(ctx, "stuck", 0), admitted(ctx, "stuck", 0), admitted(ctx, "stuck", 0)}, [...]bool{true, true, false})
-		expect.Equal(t, "others", [...]bool{admitted(ctx, "other", 0), admitted(ctx, "other", 0), admitted(ctx, "third", 0)}, [...]bool{true, false, false})
-		expect.Equal(t, "the loopback client", admitted(request.WithUser(ctx, &user.DefaultInfo{Name: user.APIServerUser}), "stuck", 0), true)
+		ctx, stuck, other, third := t.Context(), new(cached), new(cached), new(cached)
+		expect.Equal(t, "one resource", [...]bool{admitted(ctx, stuck, 0), admitted(ctx, stuck, 0), admitted(ctx, stuck, 0)}, [...]bool{true, true, false})
+		expect.Equal(t, "others", [...]bool{admitted(ctx, other, 0), admitted(ctx, other, 0), admitted(ctx, third, 0)}, [...]bool{true, false, false})
+		expect.Equal(t, "the loopback client", admitted(request.WithUser(ctx, &user.DefaultInfo{Name: user.APIServerUser}), stuck, 0), true)
+		releases[3]()
 		time.AfterFunc(2*time.Second, releases[0])
-		expect.Equal(t, "those who wait", [...]bool{admitted(ctx, "stuck", time.Second), admitted(ctx, "stuck", time.Minute)}, [...]bool{false, true})
+		expect.Equal(t, "those who wait", [...]bool{admitted(ctx, stuck, time.Second), admitted(ctx, stuck, time.Minute)}, [...]bool{false, true})
 	})
 }
 
@@ -40,22 +36,23 @@ func TestOneResourcesScansDoNotLockOthersOut(t *testing.T) {
 func TestScansThatWaitGetTheSpareInTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, start := newFallbacks(2), time.Now()
+		stuck, pods, secrets := new(cached), new(cached), new(cached)
 		ctx, giveUp := context.WithCancel(t.Context())
 		var hanging, scans sync.WaitGroup
 		for range 4 {
 			hanging.Go(func() {
-				if release, err := f.take(ctx, schema.GroupResource{Resource: "stuck"}, time.Hour); err == nil {
+				if release, ok := f.take(ctx, stuck, time.Hour); ok {
 					<-ctx.Done()
 					release()
 				}
 			})
 		}
-		for i, resource := range []string{"pods", "pods", "secrets", "pods"} {
+		for i, of := range []*cached{pods, pods, secrets, pods} {
 			synctest.Wait()
 			scans.Go(func() {
-				release, err := f.take(ctx, schema.GroupResource{Resource: resource}, time.Minute)
-				if err != nil {
-					t.Errorf("scan %d: %v", i, err)
+				release, ok := f.take(ctx, of, time.Minute)
+				if !ok {
+					t.Errorf("scan %d was refused", i)
 					return
 				}
 				defer release()
@@ -69,15 +66,29 @@ func TestScansThatWaitGetTheSpareInTurn(t *testing.T) {
 		giveUp()
 		hanging.Wait()
 		expect.Equal(t, "places, resources and waiters left", [...]int{f.taken, len(f.running), len(f.waiting)}, [3]int{})
-		expect.Equal(t, "the spare's holder", f.spare, nil)
+	})
+}
+
+func TestScansThatBeganOnTheSpareDoNotTakeEveryPlace(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFallbacks(1), t.Context()
+		stuck, pods := new(cached), new(cached)
+		releasePods, _ := f.take(ctx, pods, 0)
+		_, ok := f.take(ctx, stuck, 0)
+		expect.Equal(t, "the first scan that hangs", ok, true)
+		time.AfterFunc(time.Second, releasePods)
+		_, ok = f.take(ctx, stuck, time.Minute)
+		expect.Equal(t, "the second", ok, false)
+		_, ok = f.take(ctx, pods, 0)
+		expect.Equal(t, "a scan of another resource", ok, true)
 	})
 }
 
 func TestALimitOfZeroRefusesScansAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()
-		_, err := newFallbacks(0).take(t.Context(), schema.GroupResource{Resource: "pods"}, time.Minute)
-		expect.Equal(t, "a 429", apierrors.IsTooManyRequests(err), true)
+		_, ok := newFallbacks(0).take(t.Context(), new(cached), time.Minute)
+		expect.Equal(t, "admitted", ok, false)
 		expect.Equal(t, "the wait", time.Since(start), 0)
 	})
 }

@@ -10,6 +10,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/crowsnest/crowsnest/cacher"
@@ -110,6 +111,9 @@ func TestFillThatEtcdLeavesWaiting(t *testing.T) {
 			r.MustWatch(t, testenv.From(testenv.Revision(list))).Expect(t, watch.Added, s.direct().MustCreate(t, testenv.Pod("ns/new")))
 			testenv.Eventually(t, func() error {
 				_, err := r.UpdatePod(t.Context(), "ns/new", testenv.Touch)
+				if !apierrors.IsTimeout(err) {
+					expect.NoError(t, err)
+				}
 				return err
 			})
 		})

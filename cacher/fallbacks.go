@@ -11,7 +11,7 @@ import (
 
 // fallbacks limits the scans that read the store in the place of a cache, over all caches.
 // One may hold all places, as when its webhook hangs, so there is a spare above the limit for a cache that holds none.
-// Each version of a custom resource counts by itself, since the stored one needs no webhook.
+// Each version of a custom resource counts by itself, since the stored one may need no webhook.
 // A place that comes free goes to the longest waiter who may have it, which a semaphore could not tell.
 type fallbacks struct {
 	limit int

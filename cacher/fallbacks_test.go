@@ -84,6 +84,26 @@ func TestScansThatBeganOnTheSpareDoNotTakeEveryPlace(t *testing.T) {
 	})
 }
 
+func TestOneEndingCanAdmitTwoScans(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFallbacks(2), t.Context()
+		pods, secrets := new(cached), new(cached)
+		f.take(ctx, pods, 0)
+		release, _ := f.take(ctx, secrets, 0)
+		var scans sync.WaitGroup
+		for i, of := range []*cached{pods, secrets} {
+			scans.Go(func() {
+				if _, ok := f.take(ctx, of, time.Minute); !ok {
+					t.Errorf("scan %d was refused", i)
+				}
+			})
+			synctest.Wait()
+		}
+		release()
+		scans.Wait()
+	})
+}
+
 func TestALimitOfZeroRefusesScansAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()

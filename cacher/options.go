@@ -43,8 +43,8 @@ func WithMaxWatchers(n int) Option {
 }
 
 // WithMaxFallbackScans bounds the lists and watch-lists that read the store at once because a cache
-// lags, over all resources. Further consistent or exact lists queue, and other reads get 429. With 0,
-// all do. Administrators and the loopback client are exempt. The default is 4.
+// lags, over all resources. One more is let in for a cache that has none. Further ones queue, or get 429.
+// With 0, all get 429. Administrators and the loopback client are exempt. The default is 4.
 func WithMaxFallbackScans(n int) Option {
 	return func(s *settings.Settings) { s.MaxFallbackScans = n }
 }
